@@ -1,0 +1,6 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(bindings NO_EXTRAS bindings.cpp)
+target_include_directories(bindings PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+target_compile_options(bindings PRIVATE -Wall -Wextra)
+install(TARGETS bindings LIBRARY DESTINATION ${FDEFAST_PACKAGE})

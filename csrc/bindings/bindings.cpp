@@ -1,0 +1,182 @@
+// The only code that knows Python: it checks a launch's tensors and runs its tasks without the GIL.
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <thread>
+
+#include "core/launch.h"
+
+namespace py = pybind11;
+using fdefast::Dtype;
+
+namespace {
+
+// torch_parallel_for of torch's stable C interface. A second OpenMP runtime can crash torch.
+using ParallelFor = int32_t (*)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*),
+                                void*);
+
+class TorchCrew final : public fdefast::Crew {
+ public:
+  TorchCrew(int64_t tasks, fdefast::Call::Task task, const void* context, py::handle progress)
+      : tasks_(tasks), task_(task), context_(context), progress_(progress) {}
+
+  void run(ParallelFor parallel_for, int64_t workers) {
+    {
+      py::gil_scoped_release released;
+      auto work = [](int64_t, int64_t, void* crew) { static_cast<TorchCrew*>(crew)->work(); };
+      if (parallel_for && workers > 1) parallel_for(0, workers, 1, work, this);
+      if (next_ < tasks_) this->work();
+    }
+    if (error_) std::rethrow_exception(error_);
+  }
+
+  bool proceed(double done) override {
+    if (std::this_thread::get_id() == caller_ && !stopped_ && Clock::now() > next_poll_) {
+      py::gil_scoped_acquire held;
+      try {
+        if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+        if (!progress_.is_none()) progress_(done);
+      } catch (py::error_already_set&) {
+        error_ = std::current_exception();
+        stopped_ = true;
+      }
+      next_poll_ = Clock::now() + kPollInterval;
+    }
+    return !stopped_;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kPollInterval{50};
+
+  void work() {
+    for (int64_t i = next_++; i < tasks_; i = next_++, ++finished_) {
+      if (!stopped_) task_(context_, i, *this);
+    }
+    // Only the calling thread can see Ctrl-C, so it keeps watch until the others are done.
+    while (std::this_thread::get_id() == caller_ && finished_ < tasks_) {
+      proceed(1.0);
+      std::this_thread::yield();
+    }
+  }
+
+  const int64_t tasks_;
+  const fdefast::Call::Task task_;
+  const void* const context_;
+  const py::handle progress_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  Clock::time_point next_poll_ = Clock::now() + kPollInterval;
+  std::atomic<int64_t> next_{0}, finished_{0};
+  std::atomic<bool> stopped_{false};
+  std::exception_ptr error_;
+};
+
+// One loaded back end, with what it needs of torch.
+struct Backend {
+  decltype(&fdefast_find_kernel) find_kernel;
+  ParallelFor parallel_for;
+  py::tuple dtypes;     // torch's, in the order of Dtype
+  py::object allocate;  // (count, dtype, device) -> tensor
+  py::str data_ptr{"data_ptr"}, dtype{"dtype"}, device{"device"}, numel{"numel"},
+      is_contiguous{"is_contiguous"};
+
+  py::object torch_dtype(Dtype which) const { return dtypes[int(which)]; }
+};
+
+class PythonCall final : public fdefast::Call {
+ public:
+  PythonCall(const Backend& backend, py::handle torch_device, const py::dict& arguments)
+      : backend_(backend), torch_device_(torch_device), arguments_(arguments) {}
+
+  int64_t integer(const char* name) override { return arguments_[name].cast<int64_t>(); }
+  double real(const char* name) override { return arguments_[name].cast<double>(); }
+
+  void* find(const char* name, Dtype dtype, int64_t count) override {
+    const py::handle tensor = optional_argument(name);
+    if (tensor.is_none()) return nullptr;
+    auto check = [name](bool passed, const char* fault) {
+      if (!passed) throw std::invalid_argument(std::string("kernel argument ") + name + fault);
+    };
+    check(py::getattr(tensor, backend_.dtype).is(backend_.torch_dtype(dtype)),
+          " has the wrong dtype");
+    check(py::getattr(tensor, backend_.device).equal(torch_device_), " is on the wrong device");
+    check(tensor.attr(backend_.is_contiguous)().cast<bool>(), " is not contiguous");
+    check(count >= 0 && tensor.attr(backend_.numel)().cast<int64_t>() >= count, " is too small");
+    return address(tensor);
+  }
+
+  void* allocate(const char* name, Dtype dtype, int64_t count) override {
+    py::object tensor = backend_.allocate(count, backend_.torch_dtype(dtype), torch_device_);
+    outputs[name] = tensor;
+    return address(tensor);
+  }
+
+  void run_tasks(int64_t tasks, Task task, const void* context) override {
+    TorchCrew(tasks, task, context, optional_argument("progress"))
+        .run(backend_.parallel_for, fdefast::lesser(tasks, limits.workers));
+  }
+
+  py::dict outputs;
+
+ private:
+  py::handle optional_argument(const char* name) const {
+    PyObject* value = PyDict_GetItemString(arguments_.ptr(), name);
+    return value ? value : Py_None;
+  }
+  void* address(py::handle tensor) const {
+    return reinterpret_cast<void*>(tensor.attr(backend_.data_ptr)().cast<uintptr_t>());
+  }
+
+  const Backend& backend_;
+  const py::handle torch_device_;
+  const py::dict& arguments_;
+};
+
+py::dict launch(const Backend& backend, const char* kernel, py::handle dtype, py::handle device,
+                int device_index, uintptr_t stream, int64_t workers, int64_t shared_bytes,
+                const py::dict& arguments) {
+  const bool is_double = dtype.is(backend.torch_dtype(Dtype::kFloat64));
+  fdefast::require(is_double || dtype.is(backend.torch_dtype(Dtype::kFloat32)),
+                   "kernels take float32 or float64");
+  const fdefast::Launcher launcher = backend.find_kernel(kernel, is_double);
+  if (!launcher)
+    throw std::runtime_error(std::string("no kernel ") + kernel + ": reinstall fdefast");
+  PythonCall call(backend, device, arguments);
+  call.limits = {workers, shared_bytes};
+  call.device = device_index;
+  call.stream = reinterpret_cast<void*>(stream);
+  launcher(call);
+  return call.outputs;
+}
+
+// The back ends that this processor can run, best first.
+py::list instruction_sets() {
+  py::list names;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
+    names.append("avx512");
+  }
+  if (avx2) names.append("avx2");
+#elif defined(__aarch64__)
+  names.append("neon");
+#endif
+  names.append("baseline");
+  return names;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(bindings, module) {
+  module.def("instruction_sets", instruction_sets);
+  py::class_<Backend>(module, "Backend")
+      .def(py::init(
+          [](uintptr_t find_kernel, uintptr_t parallel_for, py::tuple dtypes, py::object allocate) {
+            return Backend{reinterpret_cast<decltype(&fdefast_find_kernel)>(find_kernel),
+                           reinterpret_cast<ParallelFor>(parallel_for), dtypes, allocate};
+          }))
+      .def("launch", launch);
+}

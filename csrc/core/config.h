@@ -1,0 +1,48 @@
+// Function qualifiers and small helpers that host and device code share.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define FDE_INLINE __host__ __device__ __forceinline__
+#define FDE_DEVICE __device__ __forceinline__
+#define FDE_OUTLINE __device__ __noinline__
+#define FDE_UNROLL _Pragma("unroll")
+#define FDE_UNROLL_BY(n) FDE_PRAGMA(unroll n)
+#else
+#define FDE_INLINE inline __attribute__((always_inline))
+#define FDE_DEVICE inline __attribute__((always_inline))
+#define FDE_OUTLINE __attribute__((noinline))
+#define FDE_UNROLL _Pragma("GCC unroll 32")
+#define FDE_UNROLL_BY(n) FDE_PRAGMA(GCC unroll n)
+#endif
+#define FDE_PRAGMA(text) _Pragma(#text)
+
+namespace fdefast {
+
+constexpr double kPi = 3.14159265358979323846;
+
+// These three serve scalars and vectors alike.
+template <class Mask, class V>
+FDE_INLINE V select(Mask mask, V yes, V no) {
+  return mask ? yes : no;
+}
+template <class V>
+FDE_INLINE V lesser(V a, V b) {
+  return b < a ? b : a;
+}
+template <class V>
+FDE_INLINE V greater(V a, V b) {
+  return a < b ? b : a;
+}
+
+template <class I>
+FDE_INLINE constexpr I ceil_div(I n, int64_t divisor) {
+  return (n + I(divisor) - 1) / I(divisor);
+}
+template <class I>
+FDE_INLINE constexpr I round_up(I n, int64_t multiple) {
+  return ceil_div(n, multiple) * I(multiple);
+}
+
+}  // namespace fdefast

@@ -1,0 +1,3 @@
+#include "core/history_tables.h"
+
+FDEFAST_KERNEL(history_tables, MakeHistoryTables);

@@ -1,0 +1,1 @@
+"""Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""

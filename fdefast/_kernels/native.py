@@ -1,0 +1,107 @@
+"""Loads the compiled back ends and launches their kernels."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+try:
+    from fdefast_native import bindings
+except ImportError as error:
+    raise ImportError(
+        "fdefast's compiled kernels are missing: run `pip install .` in its source folder"
+    ) from error
+
+_FOLDER = Path(bindings.__file__).parent
+_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8)  # as in launch.h
+_VECTOR_BYTES = {"avx512": 64, "avx2": 32, "neon": 16, "baseline": 16}
+
+
+class Processor(NamedTuple):
+    """What a launch can count on."""
+
+    on_gpu: bool
+    workers: int  # threads, or multiprocessors
+    shared_bytes: int  # for one GPU block
+    vector_bytes: int  # of one CPU register
+
+
+def is_built(name: str) -> bool:
+    return (_FOLDER / f"backend_{name}.so").exists()
+
+
+def instruction_sets() -> list[str]:
+    """The CPU back ends that were built and that this processor can run, best first."""
+    return [name for name in bindings.instruction_sets() if is_built(name)]
+
+
+@functools.cache
+def instruction_set() -> str:
+    """The CPU back end in use: the best one, unless FDEFAST_ISA names another."""
+    usable = instruction_sets()
+    name = os.environ.get("FDEFAST_ISA", usable[0])
+    if name not in usable:
+        raise ValueError(f"FDEFAST_ISA is {name!r}, but this machine can run only {usable}")
+    return name
+
+
+def _address(library: Path, symbol: str) -> int:
+    return ctypes.cast(getattr(ctypes.CDLL(str(library)), symbol), ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _backend(name: str) -> Any:
+    return bindings.Backend(
+        _address(_FOLDER / f"backend_{name}.so", "fdefast_find_kernel"),
+        _address(Path(torch._C.__file__), "torch_parallel_for"),
+        _DTYPES,
+        lambda count, dtype, device: torch.empty(count, dtype=dtype, device=device),
+    )
+
+
+@functools.cache
+def _gpu(index: int) -> Processor:
+    card = torch.cuda.get_device_properties(index)
+    return Processor(True, card.multi_processor_count, card.shared_memory_per_block_optin, 0)
+
+
+@functools.cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether `launch` works on this device. Where it does not, plain torch has to serve."""
+    if device.type == "cuda" and torch.version.cuda and is_built("cuda"):
+        lowest = int((_FOLDER / "lowest_cuda_architecture").read_text())
+        major, minor = torch.cuda.get_device_capability(device)
+        return 10 * major + minor >= lowest
+    return device.type == "cpu"
+
+
+def processor(device: torch.device) -> Processor:
+    if device.type == "cuda":
+        return _gpu(device.index)
+    return Processor(False, torch.get_num_threads(), 0, _VECTOR_BYTES[instruction_set()])
+
+
+def launch(kernel: str, like: torch.Tensor, /, **arguments: Any) -> dict[str, torch.Tensor]:
+    """Run a kernel in the dtype and on the device of `like`; return the arrays that it made.
+
+    The kernel's constructor names its arguments. Each tensor is checked there for dtype, device,
+    contiguity and size. On CUDA the launch goes to torch's current stream and does not wait.
+    """
+    return _run(kernel, like.dtype, like.device, arguments)
+
+
+def _run(
+    kernel: str, dtype: torch.dtype, device: torch.device, arguments: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    if device.type == "cpu":
+        cpu = _backend(instruction_set())
+        return cpu.launch(kernel, dtype, device, 0, 0, torch.get_num_threads(), 0, arguments)
+    index, gpu = device.index, _gpu(device.index)
+    with torch.cuda.device(index):
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        return _backend("cuda").launch(
+            kernel, dtype, device, index, stream, gpu.workers, gpu.shared_bytes, arguments
+        )
