@@ -1,1 +1,8 @@
 """Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""
+
+from . import compat
+from ._solver.errors import SolverError
+from ._solver.path import last_path
+from ._solver.solve import solve
+
+__all__ = ["SolverError", "compat", "last_path", "solve"]

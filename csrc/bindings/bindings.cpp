@@ -6,6 +6,10 @@
 #include <exception>
 #include <thread>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "core/launch.h"
 
 namespace py = pybind11;
@@ -91,6 +95,11 @@ class PythonCall final : public fdefast::Call {
       : backend_(backend), torch_device_(torch_device), arguments_(arguments) {}
 
   int64_t integer(const char* name) override { return arguments_[name].cast<int64_t>(); }
+  void integers(const char* name, int32_t* to, int count) override {
+    const py::tuple values = arguments_[name];
+    fdefast::require(int(values.size()) == count, "a kernel argument has the wrong length");
+    for (int i = 0; i < count; ++i) to[i] = values[i].cast<int32_t>();
+  }
   double real(const char* name) override { return arguments_[name].cast<double>(); }
 
   void* find(const char* name, Dtype dtype, int64_t count) override {
@@ -151,6 +160,14 @@ py::dict launch(const Backend& backend, const char* kernel, py::handle dtype, py
   return call.outputs;
 }
 
+// Faulting in a trajectory 4 KiB at a time can take as long as computing it. NumPy does the same.
+void prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const size_t to_next_page = -address % 4096;
+  madvise(reinterpret_cast<void*>(address + to_next_page), bytes - to_next_page, MADV_HUGEPAGE);
+#endif
+}
+
 // The back ends that this processor can run, best first.
 py::list instruction_sets() {
   py::list names;
@@ -172,6 +189,7 @@ py::list instruction_sets() {
 
 PYBIND11_MODULE(bindings, module) {
   module.def("instruction_sets", instruction_sets);
+  module.def("prefer_huge_pages", prefer_huge_pages);
   py::class_<Backend>(module, "Backend")
       .def(py::init(
           [](uintptr_t find_kernel, uintptr_t parallel_for, py::tuple dtypes, py::object allocate) {

@@ -45,4 +45,12 @@ FDE_INLINE constexpr I round_up(I n, int64_t multiple) {
   return ceil_div(n, multiple) * I(multiple);
 }
 
+FDE_INLINE int log2_of(int power_of_two) {
+#ifdef __CUDA_ARCH__
+  return __ffs(power_of_two) - 1;
+#else
+  return __builtin_ctz(power_of_two);
+#endif
+}
+
 }  // namespace fdefast

@@ -8,6 +8,12 @@
 
 namespace fdefast {
 
+// Zeroes the doubles that accumulate() keeps for one pack.
+template <class T>
+FDE_DEVICE void clear_totals(double* totals) {
+  for (int i = 0; i < kLanes<T>; i += kLanes<double>) store(totals + i, Pack<double>{});
+}
+
 // Sums under the rules First .. First + Rules - 1 at once. With Adjoint, it runs backward in time.
 template <class T, int First, int Rules, bool Adjoint>
 class History {
@@ -24,8 +30,8 @@ class History {
 
   // The pack of columns from `column` on, in `memory` of bytes(tables, columns).
   FDE_DEVICE History(const Tables& tables, uint8_t* memory, int64_t column) : tables_(tables) {
-    uint8_t* group = memory + column / kGroup * group_bytes(tables);
-    const int lane = Team::kOnGpu ? column % kGroup : 0;
+    uint8_t* group = memory + uint64_t(column) / kGroup * group_bytes(tables);
+    const int lane = Team::kOnGpu ? uint64_t(column) % kGroup : 0;
     wide_ = reinterpret_cast<double*>(group) + lane;
     rows_ = reinterpret_cast<T*>(group + wide_rows(tables) * kGroup * sizeof(double)) + lane;
   }
@@ -33,10 +39,7 @@ class History {
   // Forgets everything. order_of(lane) is the index of that column's order in the tables.
   template <class F>
   FDE_DEVICE void reset(F order_of) const {
-    for (int row = 0; row < wide_rows(tables_); ++row) {
-      for (int i = 0; i < kLanes<T>; i += kLanes<double>)
-        store(wide_ + row * kGroup + i, Pack<double>{});
-    }
+    for (int row = 0; row < wide_rows(tables_); ++row) clear_totals<T>(wide_ + row * kGroup);
     for (int row = 0; row < kWeights; ++row) store(at(row), V{});
     if (tables_.orders == 1) return;
     for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -56,23 +59,16 @@ class History {
     static_assert(!Adjoint);
     const V in[] = {x};
     if (n == 0) store(at(kFirstSample), x);
-    advance(n % kBlock, n / kBlock, in, sums);
+    advance(uint64_t(n) % kBlock, uint64_t(n) / kBlock, in, sums);
   }
 
-  // Takes x_n and the gradients of what push(n) gave, for n = steps - 1, ..., 0; returns the
-  // gradient of x_n. x_n serves the order's gradient alone.
-  FDE_DEVICE V pull(int64_t n, V x, const V (&gradients)[Rules]) const {
+  // Takes the gradients of what push(n) gave, for n = steps - 1, ..., 0. Gives the gradient of x_n,
+  // and the same sum with differentiated weights: times x_n, its share of the order's gradient.
+  FDE_DEVICE void pull(int64_t n, const V (&gradients)[Rules], V (&sums)[2]) const {
     static_assert(Adjoint);
-    V out[2];
-    advance(kBlock - 1 - n % kBlock, 0, gradients, out);
-    if (kHasStart && n == 0) add_start(out);
-    add_to_order_gradient(x * out[1]);
-    return out[0];
+    advance(kBlock - 1 - uint64_t(n) % kBlock, 0, gradients, sums);
+    if (kHasStart && n == 0) add_start(sums);
   }
-
-  FDE_DEVICE void add_to_order_gradient(V term) const { accumulate(order_gradient(), 1, term); }
-  // One value for each lane.
-  FDE_DEVICE double* order_gradient() const { return mode(kIn, 0); }
 
  private:
   // Forward, one sample feeds every rule. Backward, every rule feeds a gradient and its d/da.
@@ -83,7 +79,7 @@ class History {
                        kWeights = kFirstSample + 1;
 
   // The modes are double: they add up a million small terms, and decay by less than float resolves.
-  FDE_INLINE static int wide_rows(const Tables& tables) { return kIn * tables.modes + 1; }
+  FDE_INLINE static int wide_rows(const Tables& tables) { return kIn * tables.modes; }
   FDE_INLINE static int64_t group_bytes(const Tables& tables) {
     const int rows = kWeights + (tables.orders > 1 ? tables.per_order() : 0);
     return kGroup * (wide_rows(tables) * sizeof(double) + rows * sizeof(T));

@@ -64,6 +64,7 @@ class Call {
   using Task = void (*)(const void* context, int64_t task, Crew& crew);
 
   virtual int64_t integer(const char* name) = 0;
+  virtual void integers(const char* name, int32_t* to, int count) = 0;
   virtual double real(const char* name) = 0;
   // The argument `name`, which must hold at least `count` elements; null where it is absent.
   virtual void* find(const char* name, Dtype dtype, int64_t count) = 0;

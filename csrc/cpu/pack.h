@@ -96,6 +96,13 @@ FDE_DEVICE Pack<T> make_pack(F value) {
   return pack;
 }
 
+// The first `count` lanes of a pack, and zero in the others.
+template <class V>
+FDE_DEVICE V first_lanes(V pack, int count) {
+  using T = Scalar<V>;
+  return select(make_pack<T>([](int i) { return i; }) < T(count), pack, V{});
+}
+
 namespace detail {
 
 template <int First, class V, int... I>

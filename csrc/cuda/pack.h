@@ -35,6 +35,10 @@ FDE_DEVICE T make_pack(F value) {
   return value(0);
 }
 template <class T>
+FDE_DEVICE T first_lanes(T pack, int) {
+  return pack;
+}
+template <class T>
 FDE_DEVICE T sum_lanes(T pack) {
   return pack;
 }

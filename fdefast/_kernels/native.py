@@ -84,6 +84,14 @@ def processor(device: torch.device) -> Processor:
     return Processor(False, torch.get_num_threads(), 0, _VECTOR_BYTES[instruction_set()])
 
 
+def empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+    """Like `like.new_empty`, for a large array that is about to be filled."""
+    tensor = like.new_empty(shape)
+    if tensor.is_cpu and tensor.nbytes >= 4 << 20:
+        bindings.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
 def launch(kernel: str, like: torch.Tensor, /, **arguments: Any) -> dict[str, torch.Tensor]:
     """Run a kernel in the dtype and on the device of `like`; return the arrays that it made.
 

@@ -1,0 +1,169 @@
+// The CPU's inner loops: register-blocked products, and transposition by shuffles.
+#pragma once
+
+#include "core/matrix.h"
+#include "team.h"
+
+namespace fdefast {
+
+namespace detail {
+
+template <int Rows, int Packs, class T, class Emit>
+FDE_DEVICE void product_tile(Panels<T> a, const T* b, int b_stride, int first_row, int rows,
+                             int first_column, int depth, Emit emit) {
+  Pack<T> sums[Rows][Packs] = {};
+  const T* left = a.row(first_row);
+  b += first_column;
+  for (int k = 0; k < depth; ++k, left += a.column_stride, b += b_stride) {
+    FDE_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      FDE_UNROLL
+      for (int j = 0; j < Packs; ++j) sums[i][j] += left[i] * load(b + j * kLanes<T>);
+    }
+  }
+  FDE_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    if (first_row + i >= rows) break;
+    FDE_UNROLL
+    for (int j = 0; j < Packs; ++j) emit(first_row + i, first_column + j * kLanes<T>, sums[i][j]);
+  }
+}
+
+template <int Packs, class T, class Emit>
+FDE_DEVICE void product_strip(Panels<T> a, const T* b, int b_stride, int rows, int column,
+                              int depth, Emit emit) {
+  int row = 0;
+  if constexpr (kPanel * Packs < kVectorRegisters) {
+    for (; row + kPanel / 2 < rows; row += kPanel) {
+      product_tile<kPanel, Packs>(a, b, b_stride, row, rows, column, depth, emit);
+    }
+  }
+  for (; row < rows; row += kPanel / 2) {
+    product_tile<kPanel / 2, Packs>(a, b, b_stride, row, rows, column, depth, emit);
+  }
+}
+
+// Packs of y from `row` on. Several chains of additions hide their latency.
+template <int Packs, class T>
+FDE_DEVICE void add_columns(const MatrixVector<T>& p, int row) {
+  constexpr int kChains = Packs > 4 ? 1 : Packs > 1 ? 2 : 4;
+  Pack<T> sums[kChains][Packs] = {};
+  const T* column = p.matrix + row;
+  auto add = [&](int chain, int k) {
+    FDE_UNROLL
+    for (int j = 0; j < Packs; ++j) sums[chain][j] += p.x[k] * load(column + j * kLanes<T>);
+    column += p.stride;
+  };
+  int k = 0;
+  for (; k + kChains <= p.columns; k += kChains) {
+    FDE_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) add(chain, k + chain);
+  }
+  for (; k < p.columns; ++k) add(0, k);
+  FDE_UNROLL
+  for (int j = 0; j < Packs; ++j) {
+    Pack<T> sum = load(p.bias + row + j * kLanes<T>);
+    FDE_UNROLL
+    for (int chain = kChains - 1; chain >= 0; --chain) sum += sums[chain][j];
+    store(p.y + row + j * kLanes<T>, sum);
+  }
+}
+
+template <int Half, class V, int... I>
+FDE_DEVICE V interleaved(V a, V b, std::integer_sequence<int, I...>) {
+  constexpr int kCount = sizeof...(I);
+  return __builtin_shufflevector(a, b, (Half * kCount / 2 + I / 2 + I % 2 * kCount)...);
+}
+
+template <class T>
+FDE_DEVICE void transpose_square(Pack<T> (&rows)[kLanes<T>]) {
+  constexpr int kHalf = kLanes<T> / 2;
+  constexpr auto kIndices = std::make_integer_sequence<int, kLanes<T>>{};
+  FDE_UNROLL
+  for (int round = 0; round < __builtin_ctz(kLanes<T>); ++round) {
+    Pack<T> next[kLanes<T>];
+    FDE_UNROLL
+    for (int i = 0; i < kHalf; ++i) {
+      next[2 * i] = interleaved<0>(rows[i], rows[i + kHalf], kIndices);
+      next[2 * i + 1] = interleaved<1>(rows[i], rows[i + kHalf], kIndices);
+    }
+    FDE_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i) rows[i] = next[i];
+  }
+}
+
+}  // namespace detail
+
+// Calls emit(i, j, pack) with row i of A B from column j on. Rows of B are read in whole packs.
+template <class T, class Emit>
+FDE_DEVICE void multiply(const Team&, Panels<T> a, const T* b, int b_stride, int rows, int columns,
+                         int depth, Emit emit) {
+  int column = 0;
+  for (; column + kLanes<T> < columns; column += 2 * kLanes<T>) {
+    detail::product_strip<2>(a, b, b_stride, rows, column, depth, emit);
+  }
+  if (column < columns) detail::product_strip<1>(a, b, b_stride, rows, column, depth, emit);
+}
+
+// Writes y in whole packs.
+template <class T>
+FDE_DEVICE void multiply(const Team&, const MatrixVector<T>& p) {
+  constexpr int kWidth = kLanes<T>;
+  if (p.lanes == 0) {
+    int row = 0;
+    for (; row + 7 * kWidth < p.rows; row += 8 * kWidth) detail::add_columns<8>(p, row);
+    for (; row + 3 * kWidth < p.rows; row += 4 * kWidth) detail::add_columns<4>(p, row);
+    for (; row + kWidth < p.rows; row += 2 * kWidth) detail::add_columns<2>(p, row);
+    if (row < p.rows) detail::add_columns<1>(p, row);
+    return;
+  }
+  // Few rows, which fit one pack: a dot product for each.
+  const Pack<T> position = make_pack<T>([](int i) { return i; });
+  Pack<T> y = load(p.bias);
+  for (int row = 0; row < p.rows; ++row) {
+    const T* weights = p.matrix + row * p.stride;
+    Pack<T> sum{};
+    int k = 0;
+    for (; k + kWidth <= p.columns; k += kWidth) sum += load(weights + k) * load(p.x + k);
+    if (k < p.columns) sum += load(weights + k) * first_lanes(load(p.x + k), p.columns - k);
+    y = select(position == T(row), y + sum_lanes(sum), y);
+  }
+  store(p.y, y);
+}
+
+// to[j][i] = from[i][j]
+template <class T>
+FDE_OUTLINE void transpose(const Team&, T* to, int64_t to_stride, const T* from,
+                           int64_t from_stride, int rows, int columns) {
+  constexpr int kWidth = kLanes<T>;
+  for (int row = 0; row < rows; row += kWidth) {
+    for (int column = 0; column < columns; column += kWidth) {
+      const int height = lesser(kWidth, rows - row), width = lesser(kWidth, columns - column);
+      const T* source = from + row * from_stride + column;
+      T* target = to + column * to_stride + row;
+      Pack<T> square[kWidth];
+      if (height == kWidth && width == kWidth) {
+        FDE_UNROLL
+        for (int i = 0; i < kWidth; ++i) square[i] = load(source + i * from_stride);
+        detail::transpose_square<T>(square);
+        FDE_UNROLL
+        for (int j = 0; j < kWidth; ++j) store(target + j * to_stride, square[j]);
+      } else if (kVectorBytes == 64 && height * width > 2 * kWidth) {  // masks are cheap there
+        FDE_UNROLL
+        for (int i = 0; i < kWidth; ++i)
+          square[i] = i < height ? load(source + i * from_stride, width) : Pack<T>{};
+        detail::transpose_square<T>(square);
+        FDE_UNROLL
+        for (int j = 0; j < kWidth; ++j) {
+          if (j < width) store(target + j * to_stride, square[j], height);
+        }
+      } else {
+        for (int i = 0; i < height; ++i) {
+          for (int j = 0; j < width; ++j) target[j * to_stride + i] = source[i * from_stride + j];
+        }
+      }
+    }
+  }
+}
+
+}  // namespace fdefast

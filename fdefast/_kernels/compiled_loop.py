@@ -1,0 +1,99 @@
+"""A whole fixed-step solve of a recorded f as one autograd node."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .native import empty, launch
+from .program import Program
+from .scheme import Steps, initial_gradients, refuse_second_derivative, scheme_arguments
+
+
+class Recorded(NamedTuple):
+    """A program with the numbers of this call."""
+
+    program: Program
+    tensors: tuple[torch.Tensor, ...]
+    numbers: tuple[float, ...]
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        settings: tuple[Recorded, Steps, bool, Callable[[float], object] | None],
+        y0: torch.Tensor,
+        drift: torch.Tensor | None,
+        alpha: torch.Tensor,
+        inputs: torch.Tensor | None,
+        *tensors: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        recorded, steps, grad_enabled, progress = settings
+        needed = ctx.needs_input_grad
+        differentiate = grad_enabled and any(needed)
+        learnt = needed[5:] if differentiate else None
+        ctx.executable = recorded.program.executable(y0, learnt, needed[4], needed[3])
+        pool = ctx.executable.pool(tensors, recorded.numbers, y0)
+        ctx.shared = scheme_arguments(y0, alpha, steps)
+        ctx.shared.update(t0=steps.t0, h=steps.h, input_rows=0 if inputs is None else len(inputs))
+
+        batch, *shape = ctx.shape = y0.shape
+        states = empty((batch, steps.count + 1, *shape), y0)
+        keeps_guesses = differentiate and steps.stages == 2
+        guesses = empty((batch, steps.count, *shape), y0) if keeps_guesses else None
+        alarms = launch(
+            "fixed_step_solve",
+            y0,
+            y0=y0,
+            drift=drift,
+            inputs=inputs,
+            states=states,
+            guesses=guesses,
+            progress=progress,
+            **ctx.shared,
+            **ctx.executable.forward.arguments(pool),
+        )["alarms"]
+        ctx.save_for_backward(states, guesses, inputs, pool)
+        ctx.mark_non_differentiable(alarms)
+        ctx.set_materialize_grads(False)
+        return states, alarms
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None, _: None) -> tuple[Any, ...]:
+        needed = ctx.needs_input_grad
+        if gradient is None:
+            return (None,) * len(needed)
+        refuse_second_derivative()
+        states, guesses, inputs, pool = ctx.saved_tensors
+        made = launch(
+            "fixed_step_adjoint",
+            states,
+            inputs=inputs,
+            states=states,
+            guesses=guesses,
+            states_gradient=gradient.contiguous(),
+            gradient_count=len(pool),
+            **ctx.shared,
+            **ctx.executable.backward.arguments(pool),
+        )
+        return (
+            None,
+            *initial_gradients(made["totals"], ctx.shape, needed[1:4]),
+            made["inputs_gradient"].view(len(states), *inputs.shape[1:]) if needed[4] else None,
+            *ctx.executable.gradients(made, states.dtype),
+        )
+
+
+def solve_compiled(
+    recorded: Recorded,
+    steps: Steps,
+    y0: torch.Tensor,
+    drift: torch.Tensor | None,
+    alpha: torch.Tensor,
+    inputs: torch.Tensor | None,
+    progress: Callable[[float], object] | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The states, (batch, steps + 1, ...), and the scheme's alarms. All tensors are contiguous."""
+    settings = (recorded, steps, torch.is_grad_enabled(), progress)
+    return _Solve.apply(settings, y0, drift, alpha, inputs, *recorded.tensors)

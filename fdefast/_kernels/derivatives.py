@@ -1,0 +1,127 @@
+"""The derivative of every op, and the reverse of a whole graph."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .graph import Graph, Indices, Terms, Value
+
+# Ops through which no gradient passes.
+_FLAT = frozenset({"less", "less_equal", "equal", "floor", "detach"})
+
+
+def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
+    """g times the derivative of the elementwise y in one of its operands, with torch's choices
+    at kinks."""
+    do = graph.apply
+    a, b = y.operands[0], y.operands[-1]
+    match y.op, which:
+        case ("add", _) | ("subtract", 0):
+            return g
+        case "subtract", 1:
+            return do("subtract", 0.0, g)
+        case "multiply", _:
+            return do("multiply", g, y.operands[1 - which])
+        case "divide", 0:
+            return do("divide", g, b)
+        case "divide", 1:
+            return do("multiply", do("divide", g, b), do("subtract", 0.0, y))
+        case "power", 0:
+            slope = do("multiply", b, do("power", a, do("subtract", b, 1.0)))
+            return do("multiply", g, do("where", b, slope, 0.0))
+        case "power", 1:
+            return do("multiply", g, do("where", a, do("multiply", y, do("log", a)), 0.0))
+        case "where", 1:
+            return do("where", a, g, 0.0)
+        case "where", 2:
+            return do("where", a, 0.0, g)
+        case "abs", _:
+            return do("multiply", g, do("subtract", do("less", 0.0, a), do("less", a, 0.0)))
+        case "sqrt", _:
+            return do("divide", g, do("add", y, y))
+        case "exp", _:
+            return do("multiply", g, y)
+        case "expm1", _:
+            return do("multiply", g, do("add", y, 1.0))
+        case "log", _:
+            return do("divide", g, a)
+        case "log1p", _:
+            return do("divide", g, do("add", a, 1.0))
+        case "sin", _:
+            return do("multiply", g, do("cos", a))
+        case "cos", _:
+            return do("multiply", g, do("subtract", 0.0, do("sin", a)))
+        case "erf", _:
+            bell = do("exp", do("multiply", a, do("subtract", 0.0, a)))
+            return do("multiply", g, do("multiply", bell, 2 / math.sqrt(math.pi)))
+        case "relu" | "tanh" | "sigmoid" | "elu", _:
+            return do(f"{y.op}_slope", y, g)
+    raise AssertionError(f"no derivative for operand {which} of {y.op}")
+
+
+class Reverse(NamedTuple):
+    """The values that turn `seed`, the gradient of a graph's result, into the other gradients."""
+
+    seed: Value
+    state: Value
+    inputs: Value | None
+    constants: dict[Value, Value]
+    outer_products: list[Value]  # for matrices and biases
+
+
+def reverse(graph: Graph, is_learnt: Callable[[Indices], bool], of_inputs: bool) -> Reverse:
+    """Extend the graph by its reverse. `is_learnt` says whether places in the pool need gradients."""
+    forward = graph.needed_for([graph.result])
+
+    def has_learnt_numbers(value: Value) -> bool:
+        if value.matrix:
+            offsets = [at for at in (value.matrix.offset, value.matrix.bias) if at is not None]
+            return is_learnt(np.array(offsets))
+        return value.places is not None and is_learnt(value.places)
+
+    active = {graph.state, graph.inputs} if of_inputs else {graph.state}
+    for value in forward:
+        if has_learnt_numbers(value) or (
+            value.op not in _FLAT and not active.isdisjoint(value.operands)
+        ):
+            active.add(value)
+
+    whole: dict[Value, list[Value]] = defaultdict(list)
+    scattered: dict[Value, list[Terms]] = defaultdict(list)
+
+    def gradient(value: Value) -> Value:
+        parts = whole[value]
+        if scattered[value] or not parts:
+            parts = [*parts, graph.gather(value.width, scattered[value])]
+        total = parts[0]
+        for part in parts[1:]:
+            total = graph.apply("add", total, part)
+        return total
+
+    seed = graph.add(Value("seed", graph.result.width))
+    whole[graph.result].append(seed)
+    constants, outer_products = {}, []
+    for value in reversed(forward):
+        is_leaf = value in (graph.state, graph.inputs)
+        if is_leaf or value not in active or not (whole[value] or scattered[value]):
+            continue
+        g = gradient(value)
+        if value.op == "constant":
+            constants[value] = g
+        elif value.matrix:
+            (x,) = value.operands
+            if has_learnt_numbers(value):
+                outer_products.append(graph.add(Value("outer", 0, (g, x), matrix=value.matrix)))
+            whole[x].append(graph.linear(g, value.matrix.transpose()))
+        elif value.op == "gather":
+            for source, slots, targets in value.terms:
+                scattered[source].append(Terms(g, targets, slots))
+        else:
+            for which, operand in enumerate(value.operands):
+                if operand in active and (value.op, which) != ("where", 0):
+                    whole[operand].append(times_slope(graph, value, which, g))
+    inputs = gradient(graph.inputs) if of_inputs else None
+    return Reverse(seed, gradient(graph.state), inputs, constants, outer_products)

@@ -1,0 +1,120 @@
+"""What a recorded f does to one trajectory, as a graph of vectors."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+UNIFORM = 0  # the width of a single number that stands for a vector of any width
+
+
+class Matrix(NamedTuple):
+    """The map x -> A x + bias, with A and bias at these offsets in the pool."""
+
+    offset: int
+    rows: int
+    columns: int
+    transposed: bool  # the pool holds A column by column
+    bias: int | None = None
+
+    def transpose(self) -> "Matrix":
+        return Matrix(self.offset, self.columns, self.rows, not self.transposed)
+
+
+class Terms(NamedTuple):
+    """Slots of `source`, each to be added to a slot of another vector."""
+
+    source: "Value"
+    slots: Indices
+    targets: Indices
+
+
+@dataclass(eq=False)
+class Value:
+    """One vector, and the op that makes it."""
+
+    op: str
+    width: int
+    operands: tuple["Value", ...] = ()
+    places: Indices | None = None  # "constant": (1 or batch, width) positions in the pool
+    terms: tuple[Terms, ...] = ()  # "gather"
+    matrix: Matrix | None = None  # "linear" and "outer"
+
+
+class Graph:
+    """Values in an order in which they can be computed.
+
+    The numbers that they use lie in one pool: f's tensors end to end, then the Python numbers that
+    may differ from call to call, then `literals`.
+    """
+
+    def __init__(self, pool_size: int, state_width: int, input_width: int) -> None:
+        self.pool_size = pool_size
+        self.literals: list[float] = [0.0]
+        self.time = Value("time", 1)
+        self.state = Value("state", state_width)
+        self.inputs = Value("inputs", input_width)
+        self.values = [self.time, self.state, self.inputs]
+        self.result = self.state
+        self._known: dict[object, Value] = {}
+
+    def copy(self) -> "Graph":
+        other = Graph.__new__(Graph)
+        other.__dict__.update(
+            self.__dict__,
+            literals=list(self.literals),
+            values=list(self.values),
+            _known=dict(self._known),
+        )
+        return other
+
+    def add(self, value: Value, key: object = None) -> Value:
+        """Append a value, unless one with the same key is there already."""
+        if key is not None and self._known.setdefault(key, value) is not value:
+            return self._known[key]
+        self.values.append(value)
+        return value
+
+    def place_of(self, literal: float) -> int:
+        if literal not in self.literals:
+            self.literals.append(literal)
+        return self.pool_size + self.literals.index(literal)
+
+    def constant(self, places: Indices, uniform: bool = False) -> Value:
+        value = Value("constant", UNIFORM if uniform else places.shape[1], places=places)
+        return self.add(value, (value.width, places.tobytes()))
+
+    def apply(self, op: str, *operands: Value | float) -> Value:
+        """An op that works element by element."""
+        values = tuple(
+            x if isinstance(x, Value) else self.constant(np.array([[self.place_of(x)]]), True)
+            for x in operands
+        )
+        return self.add(Value(op, max(x.width for x in values), values), (op, *values))
+
+    def gather(self, width: int, terms: list[Terms]) -> Value:
+        """A vector whose slots are sums of slots of others; one with no term is zero."""
+        if len(terms) == 1:
+            source, slots, targets = terms[0]
+            everything = np.arange(width)
+            if source.width == width and all(
+                np.array_equal(x, everything) for x in (slots, targets)
+            ):
+                return source
+        key = (width, *((s, slots.tobytes(), targets.tobytes()) for s, slots, targets in terms))
+        sources = tuple(term.source for term in terms)
+        return self.add(Value("gather", width, sources, terms=tuple(terms)), key)
+
+    def linear(self, x: Value, matrix: Matrix) -> Value:
+        """The matrix applied to each run of `matrix.columns` slots."""
+        width = x.width // matrix.columns * matrix.rows
+        return self.add(Value("linear", width, (x,), matrix=matrix), (x, matrix))
+
+    def needed_for(self, results: list[Value]) -> list[Value]:
+        needed = set(results)
+        for value in reversed(self.values):
+            if value in needed:
+                needed.update(value.operands)
+        return [value for value in self.values if value in needed]

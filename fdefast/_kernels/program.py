@@ -1,0 +1,124 @@
+"""A recorded f, ready to launch: its programs on a device, and the way to its tensors' gradients."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import derivatives, tiling
+from .assembly import Assembly, assemble
+from .graph import Graph, Indices
+from .native import Processor, processor
+
+# A CUDA graph replays addresses, so what it has captured must outlive the caches here.
+_captured: list[object] = []
+
+
+class Program:
+    """A graph, and the shapes of the tensors at the start of its pool."""
+
+    def __init__(self, graph: Graph, shapes: list[torch.Size], batch: int) -> None:
+        self.graph, self.shapes, self.batch = graph, shapes, batch
+        self.size = tiling.measure(graph)
+        self._executables: dict[object, Executable] = {}
+
+    def loses_to_torch(self, like: torch.Tensor) -> bool:
+        return _tiling(self.size, self.batch, processor(like.device), like.itemsize)[1]
+
+    def executable(
+        self, like: torch.Tensor, learnt: tuple[bool, ...] | None, of_inputs: bool, of_value: bool
+    ) -> "Executable":
+        """`learnt` says which tensors need gradients; with None there is no reverse program."""
+        chosen = _tiling(self.size, self.batch, processor(like.device), like.itemsize)[0]
+        key = (like.device, chosen, learnt, of_inputs, of_value)
+        if key not in self._executables:
+            self._executables[key] = Executable(self, *key)
+        return self._executables[key]
+
+
+@functools.lru_cache(maxsize=256)
+def _tiling(
+    size: tiling.Size, batch: int, where: Processor, item_bytes: int
+) -> tuple[tiling.Tiling, bool]:
+    chosen = tiling.choose(size, batch, where, item_bytes)
+    return chosen, tiling.torch_is_faster(size, chosen, where, item_bytes)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_tensor(
+    numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=device)
+
+
+class Direction:
+    """One assembled program, with its arrays on the device."""
+
+    def __init__(self, assembly: Assembly, device: torch.device) -> None:
+        self.layout = assembly.layout
+        self.code = torch.from_numpy(assembly.code).to(device, torch.int32)
+        self.places = torch.from_numpy(assembly.places).to(device, torch.int32)
+        self.learnt_places = torch.from_numpy(assembly.learnt_places).to(device)
+
+    def arguments(self, pool: torch.Tensor) -> dict[str, Any]:
+        """What TiledProgram reads."""
+        numbers = pool.index_select(0, self.places)
+        return {"layout": self.layout, "code": self.code, "numbers": numbers}
+
+
+class Executable:
+    """The forward and reverse programs for one processor and one set of wanted gradients."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: torch.device,
+        chosen: tiling.Tiling,
+        learnt: tuple[bool, ...] | None,
+        of_inputs: bool,
+        of_value: bool,
+    ) -> None:
+        graph = program.graph.copy()
+        self.shapes, self.learnt = program.shapes, learnt or ()
+        self.sizes = [shape.numel() for shape in program.shapes]
+        self.forward = Direction(assemble(graph, chosen), device)
+        if learnt is not None:
+            ends, wanted = list(itertools.accumulate(self.sizes)), np.array([*learnt, False])
+
+            def is_learnt(places: Indices) -> bool:
+                return bool(wanted[np.searchsorted(ends, places, side="right")].any())
+
+            reverse = derivatives.reverse(graph, is_learnt, of_inputs)
+            self.backward = Direction(assemble(graph, chosen, reverse, of_value), device)
+        self.literals = tuple(graph.literals)
+        self.pool_size = graph.pool_size + len(self.literals)
+
+    def pool(
+        self, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...], like: torch.Tensor
+    ) -> torch.Tensor:
+        """A copy of every number that the programs use."""
+        tail = _as_tensor(numbers + self.literals, like.dtype, like.device)
+        if like.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured.append((self, tail))
+        return torch.cat([*(x if x.ndim == 1 else x.reshape(-1) for x in tensors), tail])
+
+    def gradients(
+        self, made: dict[str, torch.Tensor], dtype: torch.dtype
+    ) -> list[torch.Tensor | None]:
+        """The gradient of each tensor, from what a launch of `backward` made."""
+        if not any(self.learnt):
+            return [None] * len(self.sizes)
+        layout, total = self.backward.layout, made["gradients"]
+        if layout.tasks > 1:
+            total = total.view(layout.tasks, -1).sum(0)
+        if layout.learnt_width:
+            places = self.backward.learnt_places
+            rows = made["constants_gradient"].view(layout.batch, -1).double()
+            total.index_put_((places,), rows.sum_to_size(places.shape), accumulate=True)
+        pieces = total.to(dtype).split_with_sizes([*self.sizes, len(total) - sum(self.sizes)])
+        return [
+            (piece if len(shape) == 1 else piece.view(shape)) if wanted else None
+            for piece, shape, wanted in zip(pieces, self.shapes, self.learnt, strict=False)
+        ]

@@ -1,0 +1,60 @@
+"""What the trace must know about a torch function before it runs."""
+
+import enum
+import functools
+import re
+from typing import Any
+
+
+class Kind(enum.Enum):
+    PLAIN = enum.auto()
+    QUERY = enum.auto()  # reads no values, and gives no tensor
+    LIKE = enum.auto()  # takes only a shape, dtype or device from one of its tensors
+    BLANK = enum.auto()  # makes an uninitialised tensor
+    IN_PLACE = enum.auto()
+    DROPOUT = enum.auto()  # random in training mode
+    IMPURE = enum.auto()  # random, or with an effect beside its result
+
+
+_QUERIES = frozenset(
+    {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__"}
+    | {"dtype", "device", "layout", "is_cuda", "is_cpu", "is_sparse", "is_nested", "requires_grad"}
+    | {"is_floating_point", "is_complex", "is_contiguous", "element_size", "get_device"}
+)
+_LIKE = frozenset(
+    {"to", "type_as", "expand_as", "view_as", "reshape_as", "new_tensor", "new_ones", "new_full"}
+)
+_IMPURE = re.compile(
+    r"_?(rand|normal|bernoulli|multinomial|poisson|binomial|uniform|exponential|cauchy|geometric"
+    r"|log_normal|gumbel|rrelu|standard_gamma|sample_dirichlet|register_|retain_grad|backward|grad$)"
+)
+_AUGMENTED = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|and|or|xor|mod|floordiv))__")
+
+
+@functools.lru_cache(maxsize=4096)
+def name_of(func: Any) -> str:
+    name = getattr(func, "__name__", repr(func))
+    if name == "__get__":  # a property
+        return getattr(func.__self__, "__name__", name)
+    module = getattr(func, "__module__", None) or "torch"
+    if module.partition(".")[0] != "torch":
+        return f"{module}.{name}"
+    return name.removeprefix("special_").removeprefix("linalg_")
+
+
+@functools.lru_cache(maxsize=4096)
+def kind_of(func: Any) -> Kind:
+    name = name_of(func)
+    if name in _QUERIES:
+        return Kind.QUERY
+    if name in _LIKE:
+        return Kind.LIKE
+    if name == "empty":
+        return Kind.BLANK
+    if "dropout" in name:
+        return Kind.DROPOUT
+    if _IMPURE.match(name):
+        return Kind.IMPURE
+    if _AUGMENTED.fullmatch(name) or (name.endswith("_") and not name.endswith("__")):
+        return Kind.IN_PLACE
+    return Kind.PLAIN

@@ -1,0 +1,349 @@
+"""Torch's arithmetic in terms of the machine's ops. Each rule has its torch function's signature."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._kernels.graph import Matrix
+from .symbols import Symbol
+from .trace import Unsupported
+
+RULES: dict[str, Callable[..., Any]] = {}
+Dims = int | Sequence[int] | None
+Operand = Symbol | float
+
+
+def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names or (function.__name__,), function))
+        return function
+
+    return register
+
+
+def _primitive(op: str) -> Callable[[Symbol], Symbol]:
+    return lambda x: x.apply(op)
+
+
+exp, log, sqrt, tanh, sigmoid = map(_primitive, ("exp", "log", "sqrt", "tanh", "sigmoid"))
+RULES |= {
+    op: _primitive(op)
+    for op in (
+        *("floor", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf"),
+        *("relu", "tanh", "sigmoid", "detach"),
+    )
+}
+RULES |= {"absolute": RULES["abs"], "expit": sigmoid, "data": RULES["detach"]}
+
+
+@rule()
+def where(condition: Symbol, input: Operand, other: Operand) -> Symbol:
+    return condition.apply("where", input, other)
+
+
+@rule("pow", "__pow__", "__ipow__")
+def power(x: Operand, exponent: Operand) -> Symbol:
+    if isinstance(exponent, Symbol):
+        return exponent.builder.apply("power", x, exponent)
+    assert isinstance(x, Symbol)
+    if exponent < 0 and -exponent in (0.5, 1, 2, 3, 4):
+        return 1 / power(x, -exponent)
+    if exponent == 0.5:
+        return sqrt(x)
+    if exponent in range(1, 9):
+        return functools.reduce(operator.mul, [x] * int(exponent))
+    return x.apply("power", exponent)
+
+
+@rule("clamp", "clip")
+def clamp(x: Symbol, min: Operand | None = None, max: Operand | None = None) -> Symbol:
+    x = x if min is None else where(x < min, min, x)
+    return x if max is None else where(x > max, max, x)
+
+
+@rule()
+def maximum(a: Symbol, b: Symbol) -> Symbol:
+    return where(a < b, b, where(a > b, a, (a + b) / 2))  # a tie shares the gradient
+
+
+@rule()
+def minimum(a: Symbol, b: Symbol) -> Symbol:
+    return where(a < b, a, where(a > b, b, (a + b) / 2))
+
+
+def _of_two(function: Callable[[Symbol, Symbol], Symbol]) -> Callable[..., Symbol]:
+    def checked(a: Symbol, other: Symbol) -> Symbol:
+        if not isinstance(other, Symbol):
+            raise TypeError
+        return function(a, other)
+
+    return checked
+
+
+def _scaled(x: Any, factor: Operand) -> Any:
+    return x if factor == 1 else x * factor
+
+
+RULES |= {
+    "add": lambda a, other, *, alpha=1: a + _scaled(other, alpha),
+    "sub": lambda a, other, *, alpha=1: a - _scaled(other, alpha),
+    "mul": lambda a, other: a * other,
+    "div": lambda a, other: a / other,
+    "neg": operator.neg,
+    "__rsub__": lambda a, b: b - a,
+    "__rdiv__": lambda a, b: b / a,
+    "__rpow__": lambda a, b: power(b, a),
+    "reciprocal": lambda x: 1 / x,
+    "square": lambda x: x * x,
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "exp2": lambda x: exp(x * math.log(2)),
+    "log2": lambda x: log(x) / math.log(2),
+    "log10": lambda x: log(x) / math.log(10),
+    "tan": lambda x: x.apply("sin") / x.apply("cos"),
+    "sinh": lambda x: (x.apply("expm1") - (-x).apply("expm1")) / 2,
+    "cosh": lambda x: (exp(x) + exp(-x)) / 2,
+    "sign": lambda x: (x > 0) - (x < 0),
+    "ceil": lambda x: -(-x).apply("floor"),
+    "lerp": lambda a, end, weight: a + (end - a) * weight,
+    "addcmul": lambda a, b, c, *, value=1: a + _scaled(b * c, value),
+    "addcdiv": lambda a, b, c, *, value=1: a + _scaled(b / c, value),
+    "clamp_min": lambda x, min: clamp(x, min),
+    "clamp_max": lambda x, max: clamp(x, None, max),
+    "max": _of_two(maximum),
+    "min": _of_two(minimum),
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+}
+# These may give booleans, which the machine holds as 0 and 1.
+LOGIC: dict[str, Callable[..., Symbol]] = {
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "eq": lambda a, b: a.apply("equal", b),
+    "ne": lambda a, b: 1 - a.apply("equal", b),
+    "__and__": operator.mul,
+    "__or__": lambda a, b: a + b - a * b,
+    "__invert__": lambda a: 1 - a,
+    "logical_not": lambda a: a.apply("equal", 0),
+    "logical_and": lambda a, b: where(a, where(b, 1, 0), 0),
+    "logical_or": lambda a, b: where(a, 1, where(b, 1, 0)),
+}
+RULES |= LOGIC
+SYNONYMS = {
+    "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg",
+    "__rtruediv__": "__rdiv__", "__eq__": "eq", "__ne__": "ne", "sgn": "sign", "mm": "matmul",
+    "bmm": "matmul", "mv": "matmul", "dot": "matmul", "__matmul__": "matmul",
+}  # fmt: skip
+
+
+# Activations
+
+
+@rule()
+def elu(x: Symbol, alpha: float = 1.0) -> Symbol:
+    return x.apply("elu") if alpha == 1 else where(x > 0, x, x.apply("elu") * alpha)
+
+
+@rule()
+def softplus(x: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
+    z = _scaled(x, beta)
+    smooth = exp(clamp(z, None, threshold)).apply("log1p")
+    return where(z > threshold, x, _scaled(smooth, 1 / beta))
+
+
+@rule()
+def gelu(x: Symbol, approximate: str = "none") -> Symbol:
+    if approximate == "tanh":
+        return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+    return x * ((x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5)
+
+
+@rule()
+def hardtanh(x: Symbol, min_val: float = -1.0, max_val: float = 1.0) -> Symbol:
+    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
+
+
+@rule()
+def prelu(x: Symbol, weight: Symbol) -> Symbol:
+    return where(x > 0, x, x * _per_channel(weight, x))
+
+
+@rule()
+def glu(x: Symbol, dim: int = -1) -> Symbol:
+    value, gate = (Symbol(x.builder, half) for half in x.entries.chunk(2, dim))
+    return value * sigmoid(gate)
+
+
+RULES |= {
+    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
+    "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
+    "celu": lambda x, alpha=1.0: where(
+        x > 0, x, (clamp(x, None, 0) / alpha).apply("expm1") * alpha
+    ),
+    "silu": lambda x: x * sigmoid(x),
+    "mish": lambda x: x * tanh(softplus(x, threshold=40)),
+    "log_sigmoid": lambda x: -softplus(-x, threshold=40),
+    "softsign": lambda x: x / (x.apply("abs") + 1),
+    "tanhshrink": lambda x: x - tanh(x),
+    "relu6": lambda x: hardtanh(x, 0, 6),
+    "hardswish": lambda x: x * hardtanh(x + 3, 0, 6) / 6,
+}
+
+
+# Reductions and normalisation
+
+
+@rule("sum")
+def total(x: Symbol, dim: Dims = None, keepdim: bool = False, *, axis: Dims = None) -> Symbol:
+    dim = axis if dim is None else dim
+    if x.ndim == 0:
+        return x.moved("clone")
+    chosen = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    dims = sorted(d % x.ndim for d in chosen)
+    kept = [d for d in range(x.ndim) if d not in dims]
+    result = x.builder.sum_last(x.moved("permute", *kept, *dims).moved("flatten", len(kept)))
+    shape = [1 if d in dims else size for d, size in enumerate(x.shape)]
+    return result.moved("reshape", shape) if keepdim else result
+
+
+@rule()
+def mean(x: Symbol, *arguments: Any, **options: Any) -> Symbol:
+    result = total(x, *arguments, **options)
+    return result / (x.shape.numel() // result.shape.numel())
+
+
+@rule("norm", "vector_norm")
+def norm(
+    x: Symbol, p: Any = None, dim: Dims = None, keepdim: bool = False, **options: Any
+) -> Symbol:
+    p = options.pop("ord", p)
+    one_axis = isinstance(dim, int)
+    if not (p in (None, "fro") or (p == 2 and one_axis)) or any(options.values()):
+        raise TypeError
+    squares = total(x * x, dim, keepdim)
+    return where(squares, sqrt(where(squares, squares, 1)), 0)  # no gradient at 0, as in torch
+
+
+@rule()
+def softmax(x: Symbol, dim: int, _stacklevel: int = 0, dtype: None = None) -> Symbol:
+    if dim is None:
+        raise TypeError
+    top = x.apply("detach")
+    while (length := top.shape[dim]) > 1:
+        half = (length + 1) // 2
+        low, high = (top.moved("narrow", dim, start, half) for start in (0, length - half))
+        top = where(low < high, high, low)
+    grown = exp(x - top)
+    return grown / total(grown, dim, True)
+
+
+def _per_channel(values: Symbol, x: Symbol) -> Symbol:
+    return values.moved("reshape", -1, *[1] * (x.ndim - 2))
+
+
+def _affine(x: Symbol, weight: Symbol | None, bias: Symbol | None) -> Symbol:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+@rule()
+def layer_norm(
+    x: Symbol,
+    normalized_shape: Sequence[int],
+    weight: Symbol | None = None,
+    bias: Symbol | None = None,
+    eps: float = 1e-5,
+) -> Symbol:
+    dims = range(-len(normalized_shape), 0)
+    centred = x - mean(x, dims, True)
+    return _affine(centred / sqrt(mean(centred * centred, dims, True) + eps), weight, bias)
+
+
+@rule()
+def batch_norm(
+    x: Symbol,
+    running_mean: Symbol,
+    running_var: Symbol,
+    weight: Symbol | None = None,
+    bias: Symbol | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Symbol:
+    if training:
+        raise Unsupported("it uses batch norm in training mode, which mixes the rows of the batch")
+    centre, variance, weight, bias = (
+        v and _per_channel(v, x) for v in (running_mean, running_var, weight, bias)
+    )
+    spread = sqrt(x.builder.symbol(variance).moved("expand", x.shape) + eps)
+    return _affine((x - centre) / spread, weight, bias)
+
+
+# Products
+
+
+def _as_matrix(x: Symbol, transposed: bool, bias: int | None = None) -> Matrix | None:
+    if x.offset is None or x.ndim != 2:
+        return None
+    rows, columns = reversed(x.shape) if transposed else x.shape
+    return Matrix(x.offset, rows, columns, transposed, bias)
+
+
+@rule()
+def matmul(a: Symbol, b: Symbol) -> Symbol:
+    if matrix := _as_matrix(b, True):
+        return a.builder.linear(a, matrix)
+    if matrix := _as_matrix(a, False):
+        if b.ndim == 1:
+            return a.builder.linear(b, matrix)
+        return a.builder.linear(b.moved("transpose", -1, -2), matrix).moved("transpose", -1, -2)
+    if b.ndim == 1:
+        return total(a * b, -1)
+    if a.ndim == 1:
+        return total(a.moved("unsqueeze", -1) * b, -2)
+    return total(a.moved("unsqueeze", -1) * b.moved("unsqueeze", -3), -2)
+
+
+@rule()
+def linear(input: Symbol, weight: Symbol, bias: Symbol | None = None) -> Symbol:
+    offset = bias.offset if bias and bias.shape == weight.shape[:1] else None
+    if matrix := _as_matrix(weight, False, offset):
+        return _affine(input.builder.linear(input, matrix), None, bias if offset is None else None)
+    return _affine(matmul(input, weight.moved("t")), None, bias)
+
+
+@rule()
+def einsum(equation: str, *operands: Any) -> Symbol:
+    factors = operands[0] if isinstance(operands[0], list | tuple) else operands
+    left, arrow, output = equation.replace(" ", "").partition("->")
+    inputs = left.split(",")
+    if not arrow or "." in equation or any(len(set(axes)) < len(axes) for axes in inputs):
+        raise TypeError
+    axes = "".join(dict.fromkeys(output + "".join(inputs)))
+
+    def aligned(x: Symbol, own: str) -> Symbol:
+        missing = "".join(axis for axis in axes if axis not in own)
+        padded = x.entries.reshape(*x.shape, *[1] * len(missing))
+        return Symbol(x.builder, padded.permute([(own + missing).index(axis) for axis in axes]))
+
+    product = functools.reduce(operator.mul, map(aligned, factors, inputs))
+    summed = range(len(output), len(axes))
+    return total(product, summed) if summed else product
+
+
+@rule()
+def cross(a: Symbol, other: Symbol, dim: int) -> Symbol:
+    def turned(x: Symbol, by: int) -> Symbol:
+        return Symbol(x.builder, torch.roll(x.entries, -by, dim))
+
+    return turned(a, 1) * turned(other, 2) - turned(a, 2) * turned(other, 1)
+
+
+RULES |= {
+    "__rmatmul__": lambda a, b: matmul(b, a),
+    "addmm": lambda bias, a, b: matmul(a, b) + bias,
+}

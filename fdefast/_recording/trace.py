@@ -1,0 +1,223 @@
+"""Notes down the torch calls of one real evaluation of f.
+
+A tensor that depends on t, y or u is *tracked*, and calls that take one go into the trace. All other
+tensors are constants: torch computes them, so autograd reaches whatever they were made from.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .kinds import Kind, kind_of, name_of
+
+
+class Unsupported(Exception):
+    """Why f cannot run in the compiled loop."""
+
+
+# An argument is written as a tuple that starts with one of these, or as itself if it is a plain
+# value. Traces are then hashable, and equal exactly when they mean the same program.
+TRACKED, CONSTANT, NUMBER, INDICES, SEQUENCE, SLICE, FLAG = range(7)
+_PLAIN = (int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+
+
+class Signature(NamedTuple):
+    """All that the program depends on."""
+
+    arguments: tuple[torch.Size, ...]
+    calls: tuple[
+        Any, ...
+    ]  # (function, args, kwargs, results); a result is (index, strides, is bool)
+    result: Any
+    constants: tuple[torch.Size, ...]
+
+
+class Trace(TorchFunctionMode):
+    def __init__(self, arguments: list[torch.Tensor]) -> None:
+        self.refusal: str | None = None
+        self.constants: list[torch.Tensor] = []
+        self.numbers: list[float] = []
+        self.captured: dict[int, torch.Tensor] = {}  # constants that no call here made
+        self._made: dict[int, torch.Tensor] = {}
+        self._blank: set[int] = set()
+        self._calls: list[Any] = []
+        self._shapes = tuple([argument.shape for argument in arguments])
+        self._dtype, self._device = arguments[1].dtype, arguments[1].device
+        self._grad_enabled = torch.is_grad_enabled()
+        self._tracked = list(arguments)  # kept alive, so that their ids stay theirs
+        self._names = {id(x): (TRACKED, index) for index, x in enumerate(arguments)}
+        self._constant_names: dict[int, tuple[int, int]] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or self.refusal or (kind := kind_of(func)) is Kind.QUERY:
+            return func(*args, **kwargs)
+        try:
+            call = self._before(func, kind, args, kwargs)
+        except Unsupported as reason:
+            self.refusal = str(reason)
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if call:
+            self._after(call, args[0] if result is None else result)
+        else:
+            self._note_made(result, kind)
+        return result
+
+    def signature(self, result: torch.Tensor) -> Signature:
+        """Ends the trace. Of the tensors in it, the caller may hold `result` alone, once."""
+        name = self._names.get(id(result)) or self._constant(result)
+        del result
+        self._refuse_if_kept(name[1] if name[0] == TRACKED else -1)
+        if self.refusal:
+            raise Unsupported(self.refusal)
+        shapes = tuple([constant.shape for constant in self.constants])
+        return Signature(self._shapes, tuple(self._calls), name, shapes)
+
+    def _refuse_if_kept(self, result: int) -> None:
+        """A tensor that f stores, for a penalty say, would come from two evaluations only."""
+        self._tracked.append(torch.empty(0))  # one that nobody else holds, to compare with
+        # While C++ holds a tensor, it holds one reference to the Python object too.
+        counts = [sys.getrefcount(x) - (x._use_count() > 1) for x in self._tracked]
+        if result >= 0:
+            counts[result] -= 1
+        if max(counts) > counts[-1]:
+            self.refusal = self.refusal or "it keeps a tensor that depends on t, y or u"
+        self._tracked.clear()
+
+    def _before(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The call as it goes into the trace; None where it involves constants alone."""
+        if kind is Kind.IMPURE or (kind is Kind.DROPOUT and _drops(*args, **kwargs)):
+            raise Unsupported(f"it calls {name_of(func)}, which must run at every evaluation")
+        tensors = _tensors_in((*args[:1],) if kind is Kind.LIKE else (*args, *kwargs.values()))
+        if kind is Kind.LIKE and name_of(func).startswith("new_"):
+            tensors = _tensors_in((*args[1:], *kwargs.values()))
+        target = kwargs.get("out") if kwargs else None
+        in_place = kind is Kind.IN_PLACE or (kwargs and kwargs.get("inplace"))
+        if self._names.keys().isdisjoint(map(id, tensors)):
+            for tensor in tensors:
+                self._note_captured(tensor)
+            if in_place or target is not None:
+                self._check_private(func, tensors[0] if in_place else target, self.constants)
+            return None
+        if target is not None:
+            raise Unsupported(f"it calls {name_of(func)} with out=")
+        if torch.is_grad_enabled() != self._grad_enabled:
+            raise Unsupported("it switches autograd on or off, or uses a custom autograd.Function")
+        if in_place and id(tensors[0]) not in self._names:
+            self._start_tracking(func, tensors[0])
+        describe = self._describe
+        named = tuple([(key, describe(x, func)) for key, x in kwargs.items()])
+        return func, tuple([describe(x, func) for x in args]), named
+
+    def _after(self, call: Any, result: Any) -> None:
+        results = []
+        for tensor in result if isinstance(result, tuple) else (result,):
+            if type(tensor) is not torch.Tensor:
+                self.refusal = (
+                    f"it reads a value that depends on t, y or u, with {name_of(call[0])}"
+                )
+            elif (dtype := tensor.dtype) is not self._dtype and dtype is not torch.bool:
+                self.refusal = f"{name_of(call[0])} gives {dtype}, not the state's dtype"
+            elif tensor.device != self._device:
+                self.refusal = f"{name_of(call[0])} leaves the state's device"
+            elif tensor.layout is not torch.strided:
+                self.refusal = f"{name_of(call[0])} gives a sparse tensor"
+            else:
+                if id(tensor) not in self._names:
+                    self._names[id(tensor)] = (TRACKED, len(self._tracked))
+                    self._tracked.append(tensor)
+                results.append((self._names[id(tensor)][1], tensor.stride(), dtype is torch.bool))
+        self._calls.append((*call, tuple(results)))
+
+    def _start_tracking(self, func: Any, buffer: torch.Tensor) -> None:
+        """A buffer that f made is about to receive tracked values."""
+        self._note_captured(buffer)
+        others = [x for x in (*self._made.values(), *self.constants) if x is not buffer]
+        self._check_private(func, buffer, others)
+        if id(buffer) in self._constant_names or buffer.dtype is not self._dtype:
+            raise Unsupported(
+                f"{name_of(func)} changes a tensor that it has used, or one of another dtype"
+            )
+        before = torch.zeros_like(buffer) if id(buffer) in self._blank else buffer.clone()
+        self._made[id(before)] = before
+        del self._made[id(buffer)]
+        self._after((torch.clone, (self._constant(before),), ()), buffer)
+
+    def _check_private(self, func: Any, target: Any, others: list[torch.Tensor]) -> None:
+        def address(tensor: torch.Tensor) -> int:
+            return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
+
+        shared = {address(x) for x in (*self.captured.values(), *others)}
+        if not isinstance(target, torch.Tensor) or address(target) in shared:
+            raise Unsupported(f"{name_of(func)} changes a tensor that is in use elsewhere")
+
+    def _note_captured(self, tensor: torch.Tensor) -> None:
+        if id(tensor) not in self._made:
+            self.captured[id(tensor)] = tensor
+
+    def _note_made(self, result: Any, kind: Kind) -> None:
+        for tensor in _tensors_in((result,)):
+            if id(tensor) not in self.captured:
+                self._made[id(tensor)] = tensor
+        if kind is Kind.BLANK:
+            self._blank.add(id(result))
+
+    def _constant(self, tensor: torch.Tensor) -> tuple[int, int]:
+        name = self._constant_names.get(id(tensor))
+        if name is None:
+            ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            if not ordinary or tensor.layout is not torch.strided or tensor.is_complex():
+                raise Unsupported("it uses a sparse or complex tensor, or a subclass of Tensor")
+            self._note_captured(tensor)
+            name = self._constant_names[id(tensor)] = (CONSTANT, len(self.constants))
+            self.constants.append(tensor)
+        return name
+
+    def _describe(self, x: Any, func: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            if name := self._names.get(id(x)):
+                return name
+            if x.is_floating_point() or not name_of(func).endswith(_TAKE_INDICES):
+                return self._constant(x)
+            self._note_captured(x)
+            return INDICES, tuple(x.flatten().tolist()), x.shape, x.dtype
+        if isinstance(x, np.generic):
+            x = x.item()
+        if isinstance(x, bool):  # True equals 1, but indexes differently
+            return FLAG, x
+        if isinstance(x, float) and name_of(func) in _TAKE_ANY_NUMBER:
+            self.numbers.append(x)
+            return NUMBER, len(self.numbers) - 1
+        if isinstance(x, _PLAIN):
+            return x
+        if isinstance(x, tuple | list):
+            items = tuple([self._describe(item, func) for item in x])
+            return SEQUENCE, list if isinstance(x, list) else tuple, items
+        if isinstance(x, slice):
+            return SLICE, *(self._describe(part, func) for part in (x.start, x.stop, x.step))
+        raise Unsupported(f"it passes a {type(x).__name__} to {name_of(func)}")
+
+
+_TAKE_INDICES = ("item__", "index_select", "gather", "take_along_dim", "repeat_interleave")
+# A new value for one of these numbers needs no new program.
+_TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__"})
+
+
+def _drops(_: Any, p: float = 0.5, training: bool = True, train: bool = True, **__: Any) -> bool:
+    return bool(p and training and train)
+
+
+def _tensors_in(items: Any) -> list[torch.Tensor]:
+    found = []
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, tuple | list):
+            found += _tensors_in(item)
+    return found

@@ -1,0 +1,1 @@
+"""Caputo initial value problems."""

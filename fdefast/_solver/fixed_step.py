@@ -1,0 +1,126 @@
+"""The explicit fixed-step methods, "pece" and "euler".
+
+"pece" is the predictor-corrector of Diethelm, Ford and Freed (2002): two evaluations of f a step,
+and an error of O(h^min(2, 1 + alpha)) at the end of a smooth problem. "euler" is its predictor alone:
+one evaluation, O(h). Both need |df/dy| h^alpha below about 1.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from .._kernels.compiled_loop import Recorded, solve_compiled
+from .._kernels.native import has_kernels
+from .._kernels.scheme import Steps
+from .._kernels.stepper import Stepper
+from .._recording import Recorder
+from .grid import inputs_on_grid
+from .path import note_path
+from .problem import Problem, can_read, plain
+from .stability import check_states, first_weight, not_finite
+from .torch_stepper import TorchStepper
+
+STAGES = {"pece": 2, "euler": 1}
+Progress = Callable[[float], object] | None
+
+
+def states_on_grid(
+    problem: Problem, steps: Steps, native: bool | None, progress: bool
+) -> torch.Tensor:
+    """The solution at every point of the grid, (batch, steps + 1, ...)."""
+    run = _Run(problem, steps)
+    stepper: type[Stepper | TorchStepper] = Stepper
+    if _is_transformed():
+        stepper, refusal = TorchStepper, "a torch.func transform or forward-mode autograd is active"
+    elif not has_kernels(problem.y0.device):
+        stepper, refusal = TorchStepper, f"this build has no kernels for {problem.y0.device}"
+    elif native is False:
+        refusal = "native=False"
+    elif torch.is_autocast_enabled(problem.y0.device.type):
+        refusal = "autocast is on"
+    else:
+        refusal = run.record(forced=bool(native))
+    note_path(refusal, native)
+    with _progress_bar(steps.count) if progress else contextlib.nullcontext() as report:
+        states, alarms = run.call_f(stepper, report) if refusal else run.compiled(report)
+    assert alarms is not None
+    check_states(problem, steps, run.inputs, states, alarms)
+    return states
+
+
+def _is_transformed() -> bool:
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int) -> Iterator[Progress]:
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, desc="solve", unit="step") as bar:
+        yield lambda done: bar.update(max(0, int(done * total) - bar.n))
+        bar.update(total - bar.n)
+
+
+class _Run:
+    def __init__(self, problem: Problem, steps: Steps) -> None:
+        self.problem, self.steps = problem, steps
+        samples = problem.samples
+        self.inputs = None if samples is None else inputs_on_grid(problem, samples, steps)
+        self.drift = None if problem.dy0 is None else problem.dy0 * steps.h
+        self._values: list[torch.Tensor] = []  # of the evaluations that were recorded
+
+    def record(self, forced: bool) -> str | None:
+        """Makes the first two evaluations. Returns why the rest cannot be compiled, if so."""
+        problem, steps, recorder = self.problem, self.steps, Recorder()
+
+        def evaluate(arguments: list[torch.Tensor]) -> None:
+            self._values.append(problem.checked(recorder.call(problem.f, arguments)))
+
+        y0 = problem.y0
+        u = [None, None] if self.inputs is None else self.inputs[:, :2].unbind(1)
+        evaluate(problem.arguments(steps.t0, y0.clone(), u[0]))
+        if recorder.refusal:
+            return recorder.refusal
+        base = y0 if self.drift is None else y0 + self.drift
+        alpha = problem.alpha.to(y0.dtype)
+        weight = first_weight(alpha, steps.h)
+        evaluate(problem.arguments(steps.time(1), base.addcmul(weight, self._values[0]), u[1]))
+        recorded = recorder.recorded(y0)
+        if isinstance(recorded, str):
+            return recorded
+        if not forced and recorded.program.loses_to_torch(y0):
+            return "it is so large that torch's own kernels are faster"
+        self._recorded: Recorded = recorded
+        self._values.clear()
+        return None
+
+    def compiled(self, report: Progress) -> tuple[torch.Tensor, torch.Tensor | None]:
+        y0, alpha = self.problem.y0, self.problem.alpha
+        return solve_compiled(
+            self._recorded, self.steps, y0, self.drift, alpha, self.inputs, report
+        )
+
+    def call_f(
+        self, kind: type[Stepper | TorchStepper], report: Progress
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        problem, steps = self.problem, self.steps
+        stepper = kind(steps, problem.y0, self.drift, problem.alpha)
+        inputs = None if self.inputs is None else self.inputs.unbind(1)
+        point, evaluations = problem.y0.clone(), steps.count * steps.stages
+        for evaluation in range(evaluations):
+            if evaluation < len(self._values):
+                value = self._values[evaluation]
+            else:
+                index = steps.index(evaluation)
+                u = inputs[index] if inputs else None
+                value = problem.checked(problem.f(*problem.arguments(steps.time(index), point, u)))
+            point = stepper.advance(value)
+            if report:
+                report(evaluation / evaluations)
+            # NaN stays in the history for good, so a rare look is enough to stop early.
+            if evaluation % 2048 == 2047 and can_read(point) and not plain(point).isfinite().all():
+                raise not_finite(problem, steps, stepper.states_so_far())
+        return stepper.finish()

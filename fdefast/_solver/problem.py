@@ -1,0 +1,236 @@
+"""Checks solve's arguments, once, and holds them in the form that the methods trust."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Times = NDArray[np.float64]
+_WORKING_DTYPES = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+
+
+class Problem(NamedTuple):
+    f: Callable[..., object]  # takes u only where there are `samples`
+    times: Times  # (1 or batch, times), all from the same start
+    time_eps: float  # the relative rounding of the times as they were given
+    y0: torch.Tensor  # (batch, ...), contiguous, in the working dtype
+    dy0: torch.Tensor | None  # like y0; zero where the order is at most 1
+    alpha: torch.Tensor  # broadcasts to y0
+    samples: torch.Tensor | None  # of u: (1 or batch, times, inputs)
+    dtype: torch.dtype  # of the result
+
+    def arguments(self, t: float, y: torch.Tensor, u: torch.Tensor | None) -> list[torch.Tensor]:
+        """What f takes. It may change them in place, so y must be its to keep."""
+        time = y.new_full((y.shape[0], *[1] * (y.ndim - 1)), t)
+        return [time, y] if u is None else [time, y, u.expand(y.shape[0], -1).clone()]
+
+    def checked(self, value: object) -> torch.Tensor:
+        """What f returned, in the working dtype."""
+        y0 = self.y0
+        if not isinstance(value, torch.Tensor) or value.is_complex():
+            got = "a complex one" if isinstance(value, torch.Tensor) else type(value).__name__
+            raise TypeError(f"f must return a real tensor, not {got}")
+        if value.shape != y0.shape:
+            raise ValueError(
+                f"f must return the shape of y, {tuple(y0.shape)}, not {tuple(value.shape)}"
+            )
+        return value if value.dtype is y0.dtype and value.device == y0.device else value.to(y0)
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """False while a CUDA graph is being captured, when no value can reach the host."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The values behind a tensor of a torch.func transform, for checks."""
+    return (
+        torch.func.debug_unwrap(tensor) if torch._C._are_functorch_transforms_active() else tensor
+    )
+
+
+def as_real_tensor(name: str, value: Any) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        try:
+            array = np.array(value)
+            value = torch.from_numpy(array)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from error
+    if value.is_complex() or value.layout is not torch.strided or value.is_meta:
+        raise TypeError(f"{name} must be a dense tensor of real numbers, not {value.type()}")
+    return value
+
+
+def positive_number(name: str, value: Any) -> float:
+    if not isinstance(value, float):
+        tensor = as_real_tensor(name, value)
+        if tensor.numel() != 1:
+            raise ValueError(f"{name} must be one number, not shape {tuple(tensor.shape)}")
+        value = float(tensor.detach())
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+    return value
+
+
+def make_problem(
+    f: Any, t: Any, y0: Any, alpha: Any, u: Any, dy0: Any, dtype: torch.dtype | None
+) -> Problem:
+    if not callable(f):
+        raise TypeError(f"f must be callable, not {type(f).__name__}")
+    state = as_real_tensor("y0", y0)
+    if dtype is None:
+        typed = hasattr(y0, "dtype") and state.is_floating_point()
+        dtype = state.dtype if typed else torch.get_default_dtype()
+    if not isinstance(dtype, torch.dtype) or dtype not in _WORKING_DTYPES:
+        raise ValueError(f"dtype must be one of {list(_WORKING_DTYPES)}, not {dtype!r}")
+    if state.numel() == 0:
+        raise ValueError(f"y0 is empty: its shape is {tuple(state.shape)}")
+    if state.ndim < 2:
+        state = state.reshape(1, -1)
+    state = state.to(_WORKING_DTYPES[dtype]).contiguous()
+
+    times, time_eps = _times(t, state.shape[0])
+    order, highest = _order(alpha, state)
+    samples = None
+    if dtype is not state.dtype:
+        f = _in_dtype(f, dtype)
+    if callable(u):
+        f = _with_input(f, u)
+    elif u is not None:
+        samples = _samples(u, state, times.shape[1])
+    slope = _slope(dy0, state, order, highest)
+    return Problem(f, times, time_eps, state, slope, order, samples, dtype)
+
+
+def _times(t: Any, batch: int) -> tuple[Times, float]:
+    t = as_real_tensor("t", t)
+    if t.requires_grad and torch.is_grad_enabled():
+        raise ValueError("t requires a gradient, which solve does not give: pass t.detach()")
+    if not can_read(t):
+        raise ValueError("t must be on the CPU while a CUDA graph is being captured")
+    eps = torch.finfo(t.dtype if t.is_floating_point() else torch.float64).eps
+    shape = tuple(t.shape)
+    if len(shape) > 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    if len(shape) not in (1, 2) or shape[:-1] not in ((), (1,), (batch,)):
+        raise ValueError(
+            f"t must have shape (times,) or (batch, times), with or without a last axis of 1, "
+            f"for a batch of {batch}; got {tuple(t.shape)}"
+        )
+    if shape[-1] < 2:
+        raise ValueError("t must hold the initial time and at least one more")
+    t = plain(t).detach().to("cpu", torch.float64)
+    if t.numel() != math.prod(shape):
+        raise ValueError("t cannot be mapped over with vmap: give it as (batch, times)")
+    with torch._C._DisableFuncTorch():
+        times = t.numpy().reshape(-1, shape[-1])
+    increasing = times[:, 1:] > times[:, :-1]
+    if not increasing.all() or not math.isfinite(float(times[:, -1].max()) - float(times[0, 0])):
+        row, at = np.unravel_index(
+            np.argmin(increasing & np.isfinite(times[:, 1:])), increasing.shape
+        )
+        raise ValueError(
+            f"t must be finite and strictly increasing, but {times[row, at + 1]} follows "
+            f"{times[row, at]} at index {at + 1}"
+        )
+    if len(times) > 1:
+        if (times[:, 0] != times[0, 0]).any():
+            raise ValueError("t must start at the same time in every row of the batch")
+        if (times == times[0]).all():
+            times = times[:1]
+    return times, eps
+
+
+def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
+
+
+def _order(alpha: Any, y0: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """The order as a tensor on y0's device, and its largest value."""
+    if isinstance(alpha, numbers.Real):
+        lowest = highest = float(alpha)
+        # Apple's GPUs have no float64.
+        dtype = y0.dtype if y0.is_mps else torch.float64
+        order = y0.new_full((), highest, dtype=dtype)
+    else:
+        order = as_real_tensor("alpha", alpha)
+        if order.numel() == 1 and order.ndim:
+            order = order.reshape(())
+        if not _broadcasts(order.shape, y0.shape):
+            raise ValueError(
+                f"alpha must be one number or broadcast to y0's shape {tuple(y0.shape)}, "
+                f"not shape {tuple(order.shape)}"
+            )
+        values = plain(order)
+        if not can_read(order):
+            lowest = highest = 1.0
+        elif values.numel() == 1:
+            lowest = highest = values.item()
+        else:
+            lowest, highest = torch.stack(values.detach().aminmax()).tolist()
+        if order.device != y0.device or not order.is_floating_point():
+            order = order.to(y0)
+    if not 0 < lowest <= highest <= 2:
+        raise ValueError(f"alpha must lie in (0, 2], not {highest if lowest > 0 else lowest}")
+    return order, highest
+
+
+def _slope(dy0: Any, y0: torch.Tensor, alpha: torch.Tensor, highest: float) -> torch.Tensor | None:
+    if dy0 is None:
+        if highest > 1:
+            raise ValueError(
+                f"alpha is {highest:.9g}: an order above 1 needs the initial slope, dy0"
+            )
+        return None
+    slope = as_real_tensor("dy0", dy0).to(y0)
+    if not _broadcasts(slope.shape, y0.shape):
+        raise ValueError(
+            f"dy0 must broadcast to y0's shape {tuple(y0.shape)}, not shape {tuple(slope.shape)}"
+        )
+    return torch.where(alpha > 1, slope.expand(y0.shape), 0).contiguous()
+
+
+def _samples(u: Any, y0: torch.Tensor, times: int) -> torch.Tensor:
+    given = samples = as_real_tensor("u", u)
+    if given.ndim == 1:
+        samples = given[None, :, None]
+    elif given.ndim == 2:  # where both readings fit, (times, inputs) holds, as in FDEint
+        samples = given[None] if given.shape[0] == times else given[:, :, None]
+    fits = samples.ndim == 3 and samples.shape[0] in (1, len(y0)) and samples.shape[1] == times
+    if not fits or samples.numel() == 0:
+        raise ValueError(
+            "u must have shape (times,), (times, inputs), (batch, times) or (batch, times, inputs), "
+            f"for {times} times and a batch of {len(y0)}; got {tuple(given.shape)}"
+        )
+    if can_read(samples) and not plain(samples).isfinite().all():
+        raise ValueError("u must be finite: fill in its missing samples")
+    return samples.to(y0)
+
+
+def _with_input(f: Callable[..., object], u: Callable[..., object]) -> Callable[..., object]:
+    def driven(t: torch.Tensor, y: torch.Tensor) -> object:
+        value = u(t.reshape(-1, 1))
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"u must return a tensor, not {type(value).__name__}")
+        if value.ndim != 2 or value.shape[0] != y.shape[0]:
+            raise ValueError(
+                f"u must return shape (batch, inputs) for a batch of {y.shape[0]}, "
+                f"not {tuple(value.shape)}"
+            )
+        return f(t, y, value.to(y.device, y.dtype))
+
+    return driven
+
+
+def _in_dtype(f: Callable[..., object], dtype: torch.dtype) -> Callable[..., object]:
+    return lambda *arguments: f(*(argument.to(dtype) for argument in arguments))
