@@ -47,8 +47,6 @@ def FDEint(
     steps = check_size(problem, _fdeint_steps(problem, h), "the step")
     states = states_on_grid(problem, steps, None, DEBUG)
     solution = states_at_times(problem, states, steps)
-    if solution is states:  # which backward needs, while FDEint's result may be changed in place
-        solution = solution.clone()
     if not return_internals:
         return solution
     times = torch.from_numpy(grid_times(steps)).to(states)

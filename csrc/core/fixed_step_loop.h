@@ -6,8 +6,8 @@
 
 namespace fdefast {
 
-// What both directions share. The points at which f is evaluated are all that the adjoint keeps: it
-// works out the rest again, so memory does not grow with the size of f.
+// What both directions share. Each evaluation leaves the program's saved registers on a tape. In a
+// large solve that is the state alone, and the reverse program works out the rest again.
 template <class T>
 struct FixedStepLoop {
   static constexpr int kPollEvery = 8;
@@ -20,8 +20,7 @@ struct FixedStepLoop {
   const int32_t* order_index;
   int64_t input_stride;
   const T* inputs;  // (1 or batch, steps + 1, inputs)
-  T* states;        // (batch, steps + 1, width)
-  T* guesses;       // (batch, steps, width), for an adjoint with two stages
+  T* tape;          // (tiles, evaluations, saved_count); null if there will be no adjoint
   Arena arena;
   Arena::Place spare, scheme_memory;
 
@@ -39,8 +38,8 @@ struct FixedStepLoop {
         input_stride(call.integer("input_rows") > 1 ? (steps + 1) * program.input_width : 0),
         inputs(call.array<T>("inputs",
                              (batch - 1) * input_stride + (steps + 1) * program.input_width)),
-        states(call.array<T>("states", batch * (steps + 1) * width)),
-        guesses(call.optional<T>("guesses", batch * steps * width)),
+        tape(call.optional<T>(
+            "tape", ceil_div(batch, program.tile) * steps * stages * program.saved_count)),
         arena(program.shared_budget),
         spare(take<T>(columns)) {
     program.claim(arena);
@@ -63,12 +62,12 @@ struct FixedStepLoop {
     }
   }
 
-  // The array and the stride between rows for point e.
-  template <int Stages>
-  FDE_DEVICE T* point(int64_t e, int64_t& stride) const {
-    const bool is_guess = e & (Stages - 1);
-    stride = (steps + !is_guess) * width;
-    return (is_guess ? guesses : states) + uint64_t(e) / Stages * width;
+  FDE_DEVICE T* tape_of(const Tile<T>& tile) const {
+    return tape + tile.first / tile.size * steps * stages * program.saved_count;
+  }
+
+  FDE_DEVICE static void copy(const Team& team, T* to, const T* from, int count) {
+    team.each<T>(count, [&](int i) { store(to + i, load(from + i, count - i), count - i); });
   }
 
   FDE_DEVICE auto order_of(const Tile<T>& tile, int column) const {
@@ -91,14 +90,18 @@ struct FixedStepSolve : FixedStepLoop<T> {
   using Loop = FixedStepLoop<T>;
   using Loop::program, Loop::tables, Loop::batch, Loop::steps, Loop::width, Loop::columns;
 
+  static constexpr int kFindings = Scheme<T, 1>::kFindings;
+
   const T *y0, *drift;
-  T* alarms;
+  T* states;  // (batch, steps + 1, width)
+  T* alarms;  // (kFindings, batch, width)
 
   explicit FixedStepSolve(Call& call)
       : Loop(call),
         y0(call.array<T>("y0", batch * width)),
         drift(call.optional<T>("drift", batch * width)),
-        alarms(call.output<T>("alarms", 2 * batch * width)) {
+        states(call.array<T>("states", batch * (steps + 1) * width)),
+        alarms(call.output<T>("alarms", kFindings * batch * width)) {
     this->scheme_memory =
         this->arena.take(this->stages == 2 ? Scheme<T, 2>::bytes(tables, columns)
                                            : Scheme<T, 1>::bytes(tables, columns));
@@ -126,24 +129,26 @@ struct FixedStepSolve : FixedStepLoop<T> {
       scheme(i).start(load(state + i), drift ? load(spare + i) : Pack<T>{},
                       this->order_of(tile, i));
     });
+    T* const tape = this->tape ? this->tape_of(tile) : nullptr;
+    const int saved_count = program.saved_count;
     for (int64_t e = 0;; ++e) {
       const bool is_guess = e & (Stages - 1);
-      if (!is_guess || this->guesses) {
-        int64_t stride;
-        T* to = this->template point<Stages>(e, stride);
-        tile.write(team, to, stride, state, width);
-      }
+      if (!is_guess)
+        tile.write(team, states + uint64_t(e) / Stages * width, (steps + 1) * width, state, width);
       if (e == Stages * steps) break;
       if (e % Loop::kPollEvery == 0 && !proceed(double(e) / double(Stages * steps))) return false;
       if (Stages == 1 || is_guess || e == 0)
         this->set_time(team, tile, machine.registers, uint64_t(e + Stages - 1) / Stages);
-      Machine<T>::run(machine, team, 0);
+      Machine<T>::run(machine, team, e & 1);
+      if (tape)
+        Loop::copy(team, tape + e * saved_count, machine.registers + program.saved, saved_count);
       team.each<T>(columns, [&](int i) {
         store(state + i, scheme(i).advance(e, steps, first_lanes(load(value + i), columns - i)));
       });
     }
-    this->write_plane(team, tile, alarms, 0, [&](int i) { return scheme(i).alarm(); });
-    this->write_plane(team, tile, alarms, 1, [&](int i) { return scheme(i).alarm_jump(); });
+    for (int which = 0; which < kFindings; ++which) {
+      this->write_plane(team, tile, alarms, which, [&](int i) { return scheme(i).finding(which); });
+    }
     return true;
   }
 };
@@ -152,7 +157,7 @@ template <class T>
 struct FixedStepAdjoint : FixedStepLoop<T> {
   using Loop = FixedStepLoop<T>;
   using Loop::program, Loop::tables, Loop::batch, Loop::steps, Loop::width, Loop::columns;
-  static constexpr int kTotals = SchemeAdjoint<T, 1>::kTotals;
+  static constexpr int kTotals = SchemeAdjoint<T, 1>::kTotals, kLongestSum = 256;
 
   const T* states_gradient;
   int64_t gradient_count;
@@ -180,7 +185,7 @@ struct FixedStepAdjoint : FixedStepLoop<T> {
             this->template take<T>(inputs_gradient ? program.input_width * program.tile : 0)),
         constant_sums(this->template take<double>(
             constants_gradient ? program.learnt_width * program.tile : 0)) {
-    require(this->stages == 1 || this->guesses, "missing array guesses");
+    require(this->tape, "missing array tape");
     this->scheme_memory =
         this->arena.take(this->stages == 2 ? SchemeAdjoint<T, 2>::bytes(tables, columns)
                                            : SchemeAdjoint<T, 1>::bytes(tables, columns));
@@ -222,6 +227,7 @@ struct FixedStepAdjoint : FixedStepLoop<T> {
     team.each<T>(columns, [&](int i) { adjoint(i).start(this->order_of(tile, i)); });
     team.each<T>(input_columns, [&](int i) { store(input_sum + i, V{}); });
     team.each<T>(constant_columns, [&](int i) { clear_totals<T>(constant_sum + i); });
+    const T* tape = this->tape_of(tile);
     int waiting = 0;
     for (int64_t e = last; e >= 0; --e) {
       if (e % Loop::kPollEvery == 0 && !proceed(double(last - e) / double(last + 1))) return false;
@@ -237,13 +243,13 @@ struct FixedStepAdjoint : FixedStepLoop<T> {
       });
       if (!is_guess) finish_inputs(n + 1);
       if (!is_guess || e == last) this->set_time(team, tile, registers, n);
-      int64_t stride;
-      const T* from = this->template point<Stages>(e, stride);
-      tile.read(team, registers + program.state, from, stride, width);
+      Loop::copy(team, registers + program.saved, tape + e * program.saved_count,
+                 program.saved_count);
 
       Machine<T>::run(machine, team, waiting);
       if (++waiting == program.stash_evaluations || e == 0) {
-        Machine<T>::flush(machine, team, waiting);
+        // Sums in the state's precision stay short.
+        Machine<T>::flush(machine, team, waiting, e % kLongestSum < waiting);
         waiting = 0;
       }
       if (program.value >= 0) {

@@ -54,7 +54,7 @@ struct alignas(16) Instruction {
   int32_t table;   // kGather: in the code. kLinear: in the matrices. kOuter: in the stash
   int32_t stride;  // of the matrix; of a's rows in the stash
   int32_t bias;    // in the matrices; in the gradients, or -1
-  int32_t lanes;   // as in MatrixVector
+  int32_t lanes;   // kLinear: as in MatrixVector. kOuter: if not 0, it sums lane by lane
   int32_t second_table, second_stride;  // of b's rows in the stash
 };
 
@@ -70,7 +70,8 @@ struct Machine {
   T* stash;
   double* gradients;
 
-  // `waiting` evaluations are in the stash already. Begins and ends with a barrier.
+  // `waiting` evaluations are in the stash already; it should alternate between even and odd even
+  // where there is none. Begins and ends with a barrier.
   FDE_OUTLINE static void run(const Machine self, const Team team, int waiting) {
     const Instruction* next = reinterpret_cast<const Instruction*>(self.code);
     team.sync();
@@ -80,10 +81,16 @@ struct Machine {
     }
   }
 
-  FDE_OUTLINE static void flush(const Machine self, const Team team, int waiting) {
+  // Adds the stash to the gradients. Without `everything`, sums kept lane by lane may go on.
+  FDE_OUTLINE static void flush(const Machine self, const Team team, int waiting,
+                                bool everything = true) {
     const Instruction* next = reinterpret_cast<const Instruction*>(self.code);
     for (const Instruction* end = next + self.instructions; next < end; ++next) {
       if (next->op != Op::kOuter) continue;
+      if (next->lanes) {
+        if (everything) self.flush_lanes(team, *next);
+        continue;
+      }
       const int depth = waiting * self.tile * next->groups;
       const int rows = next->size, columns = next->columns, stride = next->stride;
       const T* left = self.stash + next->table;
@@ -134,8 +141,10 @@ struct Machine {
       case Op::kGather:
         return gather(team, in);
       case Op::kLinear:
-        return linear(team, in);
+        return linear(team, in, waiting & 1);
       case Op::kOuter:
+        if (in.lanes) return outer_by_lanes(team, in);
+
         put_aside(team, stash + in.table, in.stride, registers + in.a, in.size, in.groups, waiting);
         return put_aside(team, stash + in.second_table, in.second_stride, registers + in.b,
                          in.columns, in.groups, waiting);
@@ -218,19 +227,57 @@ struct Machine {
     }
   }
 
-  FDE_DEVICE void linear(const Team& team, const Instruction& in) const {
+  FDE_DEVICE void linear(const Team& team, const Instruction& in, bool backward) const {
     const T *matrix = matrices + in.table, *bias = matrices + in.bias;
     const int rows = in.size, columns = in.columns, width = tile;
     for (int group = 0; group < in.groups; ++group) {
       T* out = registers + in.out + group * rows * width;
       const T* x = registers + in.a + group * columns * width;
       if (width == 1) {
-        multiply(team, MatrixVector<T>{out, matrix, x, bias, rows, columns, in.stride, in.lanes});
+        multiply(team, MatrixVector<T>{out, matrix, x, bias, rows, columns, in.stride, in.lanes,
+                                       backward});
       } else {
         multiply(team, Panels<T>{matrix, in.stride, kPanel}, x, width, rows, width, columns,
                  [=](int i, int j, V sum) { store(out + i * width + j, sum + bias[i]); });
       }
     }
+  }
+
+  // A small matrix would leave most lanes of a matrix product idle. Its stash is instead a running
+  // sum, [rows][columns + 1][lanes] with the bias last, over a tile of one or two times `lanes`.
+  FDE_DEVICE void outer_by_lanes(const Team& team, const Instruction& in) const {
+    const int rows = in.size, columns = in.columns, lanes = in.lanes, width = tile,
+              second = width - lanes;
+    for (int group = 0; group < in.groups; ++group) {
+      team.each<T>(lanes, [&](int lane) {
+        const T* left = registers + in.a + group * rows * width + lane;
+        const T* const first_right = registers + in.b + group * columns * width + lane;
+        T* sum = stash + in.table + lane;
+        for (int i = 0; i < rows; ++i, left += width, sum += lanes) {
+          const V low = load(left), high = second ? load(left + second) : V{};
+          const T* right = first_right;
+          for (int j = 0; j < columns; ++j, right += width, sum += lanes) {
+            store(sum, load(sum) + low * load(right) + high * load(right + second));
+          }
+          store(sum, load(sum) + low + high);
+        }
+      });
+    }
+  }
+
+  FDE_DEVICE void flush_lanes(const Team& team, const Instruction& in) const {
+    for (int entry = team.rank; entry < in.size * (in.columns + 1); entry += team.size) {
+      T* sums = stash + in.table + entry * in.lanes;
+      double total = 0;
+      for (int lane = 0; lane < in.lanes; lane += kLanes<T>) {
+        total += sum_lanes(load(sums + lane));
+        store(sums + lane, V{});
+      }
+      const int i = entry / (in.columns + 1), j = entry % (in.columns + 1);
+      if (j < in.columns) gradients[in.out + i * in.columns + j] += total;
+      if (j == in.columns && in.bias >= 0) gradients[in.bias + i] += total;
+    }
+    team.sync();
   }
 
   FDE_DEVICE void put_aside(const Team& team, T* rows, int stride, const T* from, int width,

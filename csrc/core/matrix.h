@@ -22,8 +22,9 @@ struct MatrixVector {
   T* y;
   const T *matrix, *x, *bias;
   int rows, columns;
-  int stride;  // from row to row; with lanes = 0, from column to column
-  int lanes;   // that share a row's sum
+  int stride;     // from row to row; with lanes = 0, from column to column
+  int lanes;      // that share a row's sum
+  bool backward;  // a hint to start from the end, which the last product left in the cache
 };
 
 }  // namespace fdefast

@@ -55,7 +55,7 @@ class Scheme : public SchemeMemory<T, Stages, false, 8, 0> {
   using Memory = SchemeMemory<T, Stages, false, 8, 0>;
   using Memory::get, Memory::set, Memory::sum_;
   using V = Pack<T>;
-  enum Row { kStart, kDrift, kGuess, kCarried, kPeak, kRoughSteps, kAlarm, kAlarmJump };
+  enum Row { kAlarm, kAlarmJump, kPeak, kRoughSteps, kStart, kDrift, kGuess, kCarried };
 
  public:
   using Memory::Memory;
@@ -92,10 +92,11 @@ class Scheme : public SchemeMemory<T, Stages, false, 8, 0> {
     return y;
   }
 
-  // After the last step: 0 if all was calm, NaN if the state is not finite, or else the latest step
-  // that looked unstable, with the way from its state to the guess at it.
-  FDE_DEVICE V alarm() const { return get(kAlarm); }
-  FDE_DEVICE V alarm_jump() const { return get(kAlarmJump); }
+  // What there is to know after the last step. kAlarm is 0 if all was calm, NaN if the state is not
+  // finite, or else the latest step that looked unstable; kAlarmJump leads from that step's state
+  // to the guess at it. kPeak is the largest magnitude.
+  static constexpr int kFindings = 3;
+  FDE_DEVICE V finding(int which) const { return get(which); }
 
  private:
   // A step is rough if it lands far from its guess. Rough forcing does that as well as instability,

@@ -49,6 +49,8 @@ struct SchemeStep : StepArguments<T> {
   using Arguments = StepArguments<T>;
   using Arguments::tables, Arguments::columns, Arguments::evaluation;
 
+  static constexpr int kFindings = Scheme<T, 1>::kFindings;
+
   const T *f, *y0, *drift;
   T *point, *state, *alarms;
 
@@ -61,7 +63,7 @@ struct SchemeStep : StepArguments<T> {
         state(Arguments::state() ? call.array<T>("states", (tables.steps + 1) * columns) +
                                        Arguments::state() * columns
                                  : nullptr),
-        alarms(Arguments::state() == tables.steps ? call.output<T>("alarms", 2 * columns)
+        alarms(Arguments::state() == tables.steps ? call.output<T>("alarms", kFindings * columns)
                                                   : nullptr) {}
 
   FDE_DEVICE void operator()(Team& team) const { this->stages == 2 ? run<2>(team) : run<1>(team); }
@@ -78,9 +80,8 @@ struct SchemeStep : StepArguments<T> {
       const Pack<T> next = scheme.advance(evaluation, tables.steps, load(f + column, count));
       store(point + column, next, count);
       if (state) store(state + column, next, count);
-      if (alarms) {
-        store(alarms + column, scheme.alarm(), count);
-        store(alarms + columns + column, scheme.alarm_jump(), count);
+      for (int which = 0; alarms && which < kFindings; ++which) {
+        store(alarms + which * columns + column, scheme.finding(which), count);
       }
     });
   }

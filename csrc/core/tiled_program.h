@@ -80,8 +80,9 @@ struct Layout {
   int32_t batch, tile, tasks, threads, shared_budget;
   int32_t instructions, code_size, register_count, matrix_count, stash_count, stash_evaluations;
   int32_t state_width, input_width, constant_width;
-  int32_t constant_rows;  // 1 or batch
-  int32_t learnt_width;   // the constants that get a gradient come first
+  int32_t constant_rows;       // 1 or batch
+  int32_t learnt_width;        // the constants that get a gradient come first
+  int32_t saved, saved_count;  // the span of registers that the forward program hands the reverse
   // Offsets of registers; -1 where the program has none.
   int32_t time, state, inputs, constants, value;
   int32_t seed, state_gradient, input_gradient, constant_gradient;

@@ -48,18 +48,20 @@ template <int Packs, class T>
 FDE_DEVICE void add_columns(const MatrixVector<T>& p, int row) {
   constexpr int kChains = Packs > 4 ? 1 : Packs > 1 ? 2 : 4;
   Pack<T> sums[kChains][Packs] = {};
-  const T* column = p.matrix + row;
-  auto add = [&](int chain, int k) {
+  const int64_t first = Packs > 2 && p.backward ? p.columns - 1 : 0, step = first ? -1 : 1;
+  const T *column = p.matrix + row + first * p.stride, *x = p.x + first;
+  auto add = [&](int chain) {
     FDE_UNROLL
-    for (int j = 0; j < Packs; ++j) sums[chain][j] += p.x[k] * load(column + j * kLanes<T>);
-    column += p.stride;
+    for (int j = 0; j < Packs; ++j) sums[chain][j] += *x * load(column + j * kLanes<T>);
+    column += step * p.stride;
+    x += step;
   };
-  int k = 0;
-  for (; k + kChains <= p.columns; k += kChains) {
+  int left = p.columns;
+  for (; left >= kChains; left -= kChains) {
     FDE_UNROLL
-    for (int chain = 0; chain < kChains; ++chain) add(chain, k + chain);
+    for (int chain = 0; chain < kChains; ++chain) add(chain);
   }
-  for (; k < p.columns; ++k) add(0, k);
+  for (; left > 0; --left) add(0);
   FDE_UNROLL
   for (int j = 0; j < Packs; ++j) {
     Pack<T> sum = load(p.bias + row + j * kLanes<T>);
@@ -158,8 +160,13 @@ FDE_OUTLINE void transpose(const Team&, T* to, int64_t to_stride, const T* from,
           if (j < width) store(target + j * to_stride, square[j], height);
         }
       } else {
-        for (int i = 0; i < height; ++i) {
-          for (int j = 0; j < width; ++j) target[j * to_stride + i] = source[i * from_stride + j];
+        const bool is_tall = height > width;  // the longer side goes in the inner loop
+        const int64_t to_step = is_tall ? 1 : to_stride, from_step = is_tall ? from_stride : 1;
+        for (int line = 0; line < lesser(height, width); ++line) {
+          T* to_line = target + line * (is_tall ? to_stride : 1);
+          const T* from_line = source + line * (is_tall ? 1 : from_stride);
+          for (int k = 0; k < greater(height, width); ++k)
+            to_line[k * to_step] = from_line[k * from_step];
         }
       }
     }

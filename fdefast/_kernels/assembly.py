@@ -1,6 +1,7 @@
 """Turns a graph into a program for the machine of csrc/core/machine.h, whose formats it mirrors."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ class Layout(NamedTuple):
     constant_width: int
     constant_rows: int
     learnt_width: int
+    saved: int
+    saved_count: int
     time: int
     state: int
     inputs: int
@@ -64,10 +67,18 @@ def _round_up(n: int, multiple: int) -> int:
 
 
 def assemble(
-    graph: Graph, tiling: Tiling, reverse: Reverse | None = None, with_value: bool = True
+    graph: Graph,
+    tiling: Tiling,
+    reverse: Reverse | None = None,
+    with_value: bool = True,
+    saved: Sequence[Value] = (),
 ) -> Assembly:
-    """The program for the graph's result or, with `reverse`, for its gradients."""
-    return _Assembler(graph, tiling).assemble(reverse, with_value)
+    """The program for the graph's result or, with `reverse`, for its gradients.
+
+    The `saved` values lie in one span of registers, after the state. A forward program leaves them
+    there, and a reverse program expects them there.
+    """
+    return _Assembler(graph, tiling).assemble(reverse, with_value, saved)
 
 
 class _Assembler:
@@ -78,12 +89,14 @@ class _Assembler:
         self.zero = graph.place_of(0.0)
         self.offsets: dict[Value, int] = {}
         self.register_count = self.stash_count = self.matrix_count = 0
-        self.stash_evaluations = 1 << 30
+        self.stash_evaluations = 256
         self.tables: list[Indices] = []
         self.table_end = 0
         self.matrices: list[Indices] = []
 
-    def assemble(self, reverse: Reverse | None, with_value: bool) -> Assembly:
+    def assemble(
+        self, reverse: Reverse | None, with_value: bool, saved: Sequence[Value]
+    ) -> Assembly:
         graph, tiling = self.graph, self.tiling
         learnt = reverse.constants if reverse else {}
         learnt_places = self._side_by_side(list(learnt))
@@ -96,24 +109,28 @@ class _Assembler:
         }
         kept = [value for value in results.values() if value]
         outer_products = reverse.outer_products if reverse else []
-        values = graph.needed_for([graph.state, *kept, *outer_products])
+        values = graph.needed_for([*saved, *kept, *outer_products], saved if reverse else ())
         constants = [*learnt, *(v for v in values if v.op == "constant" and v not in learnt)]
         constant_places = self._side_by_side(constants)
-        for value in (
-            *constants,
-            *(v for v in values if v.op in ("time", "state", "inputs", "seed")),
-        ):
+        arguments = [value for value in values if value.op in ("time", "inputs", "seed")]
+        for value in (*constants, *arguments, graph.state):
             self.offsets[value] = self._new_register(self._slots(value))
-        steps = [value for value in values if value not in self.offsets]
+        steps = [v for v in values if v not in self.offsets and not (reverse and v in saved)]
+        for value in saved:
+            self.offsets[value] = self._new_register(self._slots_written(value))
+        span = self.offsets[graph.state]
+        saved_count = self.register_count - span if saved else graph.state.width * tiling.tile
         self._allocate(steps, kept)
-        if outer_products:
-            rows = tiling.tile * max(map(self._groups, outer_products))
-            self.stash_evaluations = max(1, tiling.stash_rows // rows)
+        if groups := [self._groups(x) for x in outer_products if not self._lanes_for_outer(x)]:
+            self.stash_evaluations = max(1, tiling.stash_rows // (tiling.tile * max(groups)))
 
-        steps = [step for step in steps if step.op != "detach"]
         self.table_end = len(steps) * len(_FIELDS)
         instructions = [
-            {"op": _OPS.index(step.op), "barrier": barrier, **self._encode(step)}
+            {
+                "op": _OPS.index("add" if step.op == "detach" else step.op),
+                "barrier": barrier,
+                **self._encode(step),
+            }
             for step, barrier in zip(steps, self._barriers(steps), strict=True)
         ]
         words = [instruction.get(name, 0) for instruction in instructions for name in _FIELDS]
@@ -130,6 +147,8 @@ class _Assembler:
             constant_width=constant_places.shape[1],
             constant_rows=len(constant_places),
             learnt_width=learnt_places.shape[1],
+            saved=span,
+            saved_count=saved_count,
             time=self.offsets.get(graph.time, -1),
             state=self.offsets[graph.state],
             inputs=self.offsets.get(graph.inputs, -1),
@@ -142,6 +161,11 @@ class _Assembler:
 
     def _slots(self, value: Value) -> int:
         return _round_up(max(value.width, 1), self.alignment)
+
+    def _slots_written(self, step: Value) -> int:
+        # These two write whole packs from slots that are not aligned.
+        overruns = step.op == "gather" or (step.op == "linear" and self._groups(step) > 1)
+        return self._slots(step) + (self.alignment if overruns and self.alignment > 1 else 0)
 
     def _new_register(self, slots: int) -> int:
         offset = self.register_count
@@ -168,33 +192,21 @@ class _Assembler:
 
     def _allocate(self, steps: list[Value], kept: list[Value]) -> None:
         """Give each step a register, reusing those that are done with to stay in the cache."""
-        owner = {value: value for value in (*self.offsets, *steps)}
-        for step in steps:
-            if step.op == "detach":
-                owner[step] = owner[step.operands[0]]
-        last_use = {owner[operand]: step for step in steps for operand in step.operands}
-        pinned = {*self.offsets, *(owner[value] for value in kept)}
+        last_use = {operand: step for step in steps for operand in step.operands}
+        pinned = {*self.offsets, *kept}
         free: dict[int, list[int]] = defaultdict(list)
-        sizes: dict[Value, int] = {}
 
         def release(step: Value) -> None:
-            for operand in dict.fromkeys(owner[operand] for operand in step.operands):
+            for operand in dict.fromkeys(step.operands):
                 if last_use[operand] is step and operand not in pinned:
-                    free[sizes[operand]].append(self.offsets[operand])
+                    free[self._slots_written(operand)].append(self.offsets[operand])
 
         for step in steps:
-            if step.op == "detach":
-                self.offsets[step] = self.offsets[owner[step]]
-                continue
             in_place = not self._crosses_slots(step)
             if in_place:
                 release(step)
-            if step.op != "outer":
-                # These two write whole packs from slots that are not aligned.
-                overruns = step.op == "gather" or (step.op == "linear" and self._groups(step) > 1)
-                size = sizes[step] = self._slots(step) + overruns * self.alignment * (
-                    self.alignment > 1
-                )
+            if step.op != "outer" and step not in self.offsets:
+                size = self._slots_written(step)
                 self.offsets[step] = free[size].pop() if free[size] else self._new_register(size)
             if not in_place:
                 release(step)
@@ -303,6 +315,14 @@ class _Assembler:
             "bias": self._store(bias, rows),
         }
 
+    def _lanes_for_outer(self, step: Value) -> int:
+        """How many running sums each entry of a small matrix has; 0 for a matrix that is stashed."""
+        assert step.matrix
+        tiling, entries = self.tiling, step.matrix.rows * step.matrix.columns
+        if tiling.on_gpu:
+            return tiling.tile if tiling.tile >= 32 and entries <= 64 else 0
+        return tiling.lanes if tiling.tile > 1 and entries <= 512 else 0
+
     def _encode_outer(self, step: Value) -> dict[str, int]:
         matrix, (left, right), groups = step.matrix, step.operands, self._groups(step)
         assert matrix
@@ -320,6 +340,10 @@ class _Assembler:
 
         fields = {"out": matrix.offset, "bias": bias, "size": matrix.rows, "groups": groups}
         fields |= {"a": self.offsets[left], "b": self.offsets[right], "columns": matrix.columns}
+        if lanes := self._lanes_for_outer(step):
+            fields |= {"lanes": lanes, "table": self.stash_count}
+            self.stash_count += _round_up(matrix.rows * (matrix.columns + 1) * lanes, _ALIGNMENT)
+            return fields
         fields["table"], fields["stride"] = stash(matrix.rows)
         fields["second_table"], fields["second_stride"] = stash(matrix.columns)
         return fields

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .native import empty, launch
-from .program import Program
+from .program import Program, Wanted
 from .scheme import Steps, initial_gradients, refuse_second_derivative, scheme_arguments
 
 
@@ -31,17 +31,18 @@ class _Solve(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         recorded, steps, grad_enabled, progress = settings
         needed = ctx.needs_input_grad
-        differentiate = grad_enabled and any(needed)
-        learnt = needed[5:] if differentiate else None
-        ctx.executable = recorded.program.executable(y0, learnt, needed[4], needed[3])
+        evaluations = steps.count * steps.stages
+        wanted = Wanted(needed[3], needed[4], needed[5:]) if grad_enabled and any(needed) else None
+        ctx.executable = recorded.program.executable(y0, wanted, evaluations)
         pool = ctx.executable.pool(tensors, recorded.numbers, y0)
         ctx.shared = scheme_arguments(y0, alpha, steps)
         ctx.shared.update(t0=steps.t0, h=steps.h, input_rows=0 if inputs is None else len(inputs))
 
         batch, *shape = ctx.shape = y0.shape
         states = empty((batch, steps.count + 1, *shape), y0)
-        keeps_guesses = differentiate and steps.stages == 2
-        guesses = empty((batch, steps.count, *shape), y0) if keeps_guesses else None
+        layout = ctx.executable.forward.layout
+        tiles = -(-batch // layout.tile)
+        tape = empty((tiles, evaluations, layout.saved_count), y0) if wanted else None
         alarms = launch(
             "fixed_step_solve",
             y0,
@@ -49,12 +50,12 @@ class _Solve(torch.autograd.Function):
             drift=drift,
             inputs=inputs,
             states=states,
-            guesses=guesses,
+            tape=tape,
             progress=progress,
             **ctx.shared,
             **ctx.executable.forward.arguments(pool),
         )["alarms"]
-        ctx.save_for_backward(states, guesses, inputs, pool)
+        ctx.save_for_backward(tape, inputs, pool)
         ctx.mark_non_differentiable(alarms)
         ctx.set_materialize_grads(False)
         return states, alarms
@@ -65,13 +66,12 @@ class _Solve(torch.autograd.Function):
         if gradient is None:
             return (None,) * len(needed)
         refuse_second_derivative()
-        states, guesses, inputs, pool = ctx.saved_tensors
+        tape, inputs, pool = ctx.saved_tensors
         made = launch(
             "fixed_step_adjoint",
-            states,
+            tape,
             inputs=inputs,
-            states=states,
-            guesses=guesses,
+            tape=tape,
             states_gradient=gradient.contiguous(),
             gradient_count=len(pool),
             **ctx.shared,
@@ -80,8 +80,8 @@ class _Solve(torch.autograd.Function):
         return (
             None,
             *initial_gradients(made["totals"], ctx.shape, needed[1:4]),
-            made["inputs_gradient"].view(len(states), *inputs.shape[1:]) if needed[4] else None,
-            *ctx.executable.gradients(made, states.dtype),
+            made["inputs_gradient"].view(ctx.shape[0], *inputs.shape[1:]) if needed[4] else None,
+            *ctx.executable.gradients(made, tape.dtype),
         )
 
 

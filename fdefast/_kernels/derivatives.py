@@ -125,3 +125,13 @@ def reverse(graph: Graph, is_learnt: Callable[[Indices], bool], of_inputs: bool)
                     whole[operand].append(times_slope(graph, value, which, g))
     inputs = gradient(graph.inputs) if of_inputs else None
     return Reverse(seed, gradient(graph.state), inputs, constants, outer_products)
+
+
+def reused(graph: Graph, reverse: Reverse, with_result: bool) -> list[Value]:
+    """The computed values of the forward graph that its reverse reads."""
+    forward = graph.needed_for([graph.result])
+    results = [reverse.state, reverse.inputs, *reverse.constants.values(), *reverse.outer_products]
+    read = set(
+        graph.needed_for([*filter(None, results), *[graph.result] * with_result], set(forward))
+    )
+    return [value for value in forward if value in read and value.operands]

@@ -1,5 +1,6 @@
 """What a recorded f does to one trajectory, as a graph of vectors."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -112,9 +113,9 @@ class Graph:
         width = x.width // matrix.columns * matrix.rows
         return self.add(Value("linear", width, (x,), matrix=matrix), (x, matrix))
 
-    def needed_for(self, results: list[Value]) -> list[Value]:
+    def needed_for(self, results: list[Value], given: Container[Value] = ()) -> list[Value]:
         needed = set(results)
         for value in reversed(self.values):
-            if value in needed:
+            if value in needed and value not in given:
                 needed.update(value.operands)
         return [value for value in self.values if value in needed]

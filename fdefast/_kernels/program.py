@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,18 @@ from .native import Processor, processor
 
 # A CUDA graph replays addresses, so what it has captured must outlive the caches here.
 _captured: list[object] = []
+
+
+# By whether it is a GPU: up to this, keeping what f computed beats working it out again.
+_TAPE_BYTES = {False: 32e6, True: 512e6}
+
+
+class Wanted(NamedTuple):
+    """What a reverse program must give, beside the state's gradient."""
+
+    value: bool  # of f itself, for the order's gradient
+    inputs: bool
+    tensors: tuple[bool, ...]
 
 
 class Program:
@@ -28,11 +40,12 @@ class Program:
         return _tiling(self.size, self.batch, processor(like.device), like.itemsize)[1]
 
     def executable(
-        self, like: torch.Tensor, learnt: tuple[bool, ...] | None, of_inputs: bool, of_value: bool
+        self, like: torch.Tensor, wanted: "Wanted | None", evaluations: int
     ) -> "Executable":
-        """`learnt` says which tensors need gradients; with None there is no reverse program."""
+        """With `wanted` None there is no reverse program."""
         chosen = _tiling(self.size, self.batch, processor(like.device), like.itemsize)[0]
-        key = (like.device, chosen, learnt, of_inputs, of_value)
+        tape_bytes = evaluations * self.batch * self.size.slots * like.itemsize
+        key = (like.device, chosen, wanted, tape_bytes < _TAPE_BYTES[chosen.on_gpu])
         if key not in self._executables:
             self._executables[key] = Executable(self, *key)
         return self._executables[key]
@@ -76,22 +89,23 @@ class Executable:
         program: Program,
         device: torch.device,
         chosen: tiling.Tiling,
-        learnt: tuple[bool, ...] | None,
-        of_inputs: bool,
-        of_value: bool,
+        wanted: Wanted | None,
+        saves_values: bool,
     ) -> None:
         graph = program.graph.copy()
-        self.shapes, self.learnt = program.shapes, learnt or ()
+        self.shapes, self.learnt = program.shapes, wanted.tensors if wanted else ()
         self.sizes = [shape.numel() for shape in program.shapes]
-        self.forward = Direction(assemble(graph, chosen), device)
-        if learnt is not None:
-            ends, wanted = list(itertools.accumulate(self.sizes)), np.array([*learnt, False])
+        saved = []
+        if wanted:
+            ends, learnt = list(itertools.accumulate(self.sizes)), np.array([*self.learnt, False])
 
             def is_learnt(places: Indices) -> bool:
-                return bool(wanted[np.searchsorted(ends, places, side="right")].any())
+                return bool(learnt[np.searchsorted(ends, places, side="right")].any())
 
-            reverse = derivatives.reverse(graph, is_learnt, of_inputs)
-            self.backward = Direction(assemble(graph, chosen, reverse, of_value), device)
+            reverse = derivatives.reverse(graph, is_learnt, wanted.inputs)
+            saved = derivatives.reused(graph, reverse, wanted.value) if saves_values else []
+            self.backward = Direction(assemble(graph, chosen, reverse, wanted.value, saved), device)
+        self.forward = Direction(assemble(graph, chosen, saved=saved), device)
         self.literals = tuple(graph.literals)
         self.pool_size = graph.pool_size + len(self.literals)
 

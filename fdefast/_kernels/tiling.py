@@ -59,7 +59,9 @@ def _cpu_cycles(size: Size, tile: int, lanes: int, item_bytes: int) -> float:
     per_pack = per_product * size.multiplications + spill * (
         size.slots + history * size.state_width
     )
-    return 10 * size.instructions + per_pack * tile / lanes
+    return (
+        40 * size.instructions + 4 * tile * min(size.state_width, lanes) + per_pack * tile / lanes
+    )
 
 
 def _tile_for_cpu(size: Size, batch: int, processor: Processor, item_bytes: int) -> Tiling:

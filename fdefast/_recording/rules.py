@@ -34,10 +34,15 @@ RULES |= {
     op: _primitive(op)
     for op in (
         *("floor", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf"),
-        *("relu", "tanh", "sigmoid", "detach"),
+        *("relu", "tanh", "sigmoid"),
     )
 }
-RULES |= {"absolute": RULES["abs"], "expit": sigmoid, "data": RULES["detach"]}
+RULES |= {"absolute": RULES["abs"], "expit": sigmoid}
+
+
+@rule("detach", "data")
+def detach(x: Symbol) -> Symbol:
+    return x.apply("detach", 0)  # runs as x + 0
 
 
 @rule()
@@ -232,7 +237,7 @@ def norm(
 def softmax(x: Symbol, dim: int, _stacklevel: int = 0, dtype: None = None) -> Symbol:
     if dim is None:
         raise TypeError
-    top = x.apply("detach")
+    top = detach(x)
     while (length := top.shape[dim]) > 1:
         half = (length + 1) // 2
         low, high = (top.moved("narrow", dim, start, half) for start in (0, length - half))

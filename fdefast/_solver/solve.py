@@ -1,6 +1,7 @@
 """The one entry point for Caputo initial value problems."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,7 +17,15 @@ R = TypeVar("R")
 
 def outside_torch_compile(function: Callable[P, R]) -> Callable[P, R]:
     """As torch.compiler.disable, without importing the compiler for those who do not use it."""
-    return functools.wraps(function)(torch._disable_dynamo(function))
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
 
 
 @outside_torch_compile

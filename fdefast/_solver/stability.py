@@ -36,7 +36,7 @@ def check_states(
     if latest:
         step = min(int(latest), steps.count)
         with torch.no_grad():
-            _probe(problem, steps, inputs, states[:, : step + 1], alarms.view(2, *problem.y0.shape))
+            _probe(problem, steps, inputs, states[:, : step + 1], alarms.view(3, *problem.y0.shape))
 
 
 def not_finite(problem: Problem, steps: Steps, states: torch.Tensor) -> Exception:
@@ -68,8 +68,8 @@ def _probe(
     # At a gain of 1, a mode D^a y = -k y is on the edge of the scheme's stability region.
     share = 1 / (alpha + 1) if steps.stages == 2 else (1 - alpha / 2).clamp(min=0.5)
     weight = (first_weight(alpha, steps.h) * share).to(y)
-    peaks = states.abs().amax(1)
-    scale = torch.maximum(peaks, alarms[1].abs()).clamp(min=torch.finfo(y.dtype).tiny)
+    _, jump, peaks = alarms
+    scale = torch.maximum(peaks, jump.abs()).clamp(min=torch.finfo(y.dtype).tiny)
 
     def f(point: torch.Tensor) -> torch.Tensor:
         u = None if inputs is None else inputs[:, step]
@@ -81,8 +81,7 @@ def _probe(
     def size(v: torch.Tensor) -> torch.Tensor:
         return (v / scale).abs().amax(tuple(range(1, v.ndim)), keepdim=True)
 
-    centre, jump = f(y), alarms[1]
-    disturbance, gains = jump, []
+    centre, disturbance, gains = f(y), jump, []
     for _ in range(4):
         response = weight * (f(y + disturbance) - centre)
         gains.append(size(response) / size(disturbance))
@@ -90,6 +89,8 @@ def _probe(
         scaled = torch.where(agrees, response, -response) / gains[-1]
         disturbance = scaled.nan_to_num(0, 0, 0)
     gain = (gains[-1] * gains[-2]).sqrt().nan_to_num(0).flatten()  # a pair cancels mixed units
+    if not (gain > 0.4).any():
+        return
     # Oscillating modes leave the region sooner; then the growth itself is the evidence.
     earlier = states[:, : max(step - 16, 0) + 1].abs().amax(1).flatten(1).amax(1)
     exploded = (peaks.flatten(1).amax(1) > 30 * earlier) & (earlier > 0)

@@ -47,6 +47,7 @@ class TorchStepper:
         states = self.states_so_far()
         last = states[:, -1].detach()
         jump = self._guess.detach() - last
-        rough = jump.abs() > 0.1 * states.detach().abs().amax(1)
-        alarms = torch.stack([rough * self._steps.count + (last - last), rough * jump])
+        peaks = states.detach().abs().amax(1)
+        rough = jump.abs() > 0.1 * peaks
+        alarms = torch.stack([rough * self._steps.count + (last - last), rough * jump, peaks])
         return states, alarms.flatten()
