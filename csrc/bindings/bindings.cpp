@@ -23,8 +23,9 @@ using ParallelFor = int32_t (*)(int64_t, int64_t, int64_t, void (*)(int64_t, int
 
 class TorchCrew final : public fdefast::Crew {
  public:
-  TorchCrew(int64_t tasks, fdefast::Call::Task task, const void* context, py::handle progress)
-      : tasks_(tasks), task_(task), context_(context), progress_(progress) {}
+  TorchCrew(int64_t tasks, fdefast::Call::Task task, const void* context, py::handle progress,
+            py::handle callback)
+      : tasks_(tasks), task_(task), context_(context), progress_(progress), callback_(callback) {}
 
   void run(ParallelFor parallel_for, int64_t workers) {
     {
@@ -38,22 +39,34 @@ class TorchCrew final : public fdefast::Crew {
 
   bool proceed(double done) override {
     if (std::this_thread::get_id() == caller_ && !stopped_ && Clock::now() > next_poll_) {
-      py::gil_scoped_acquire held;
-      try {
+      in_python([&] {
         if (PyErr_CheckSignals() != 0) throw py::error_already_set();
         if (!progress_.is_none()) progress_(done);
-      } catch (py::error_already_set&) {
-        error_ = std::current_exception();
-        stopped_ = true;
-      }
+      });
       next_poll_ = Clock::now() + kPollInterval;
     }
+    return !stopped_;
+  }
+
+  bool call_back(int request, int64_t index) override {
+    in_python([&] { callback_(request, index); });
     return !stopped_;
   }
 
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kPollInterval{50};
+
+  template <class F>
+  void in_python(F body) {
+    py::gil_scoped_acquire held;
+    try {
+      body();
+    } catch (py::error_already_set&) {
+      error_ = std::current_exception();
+      stopped_ = true;
+    }
+  }
 
   void work() {
     for (int64_t i = next_++; i < tasks_; i = next_++, ++finished_) {
@@ -69,7 +82,7 @@ class TorchCrew final : public fdefast::Crew {
   const int64_t tasks_;
   const fdefast::Call::Task task_;
   const void* const context_;
-  const py::handle progress_;
+  const py::handle progress_, callback_;
   const std::thread::id caller_ = std::this_thread::get_id();
   Clock::time_point next_poll_ = Clock::now() + kPollInterval;
   std::atomic<int64_t> next_{0}, finished_{0};
@@ -123,7 +136,7 @@ class PythonCall final : public fdefast::Call {
   }
 
   void run_tasks(int64_t tasks, Task task, const void* context) override {
-    TorchCrew(tasks, task, context, optional_argument("progress"))
+    TorchCrew(tasks, task, context, optional_argument("progress"), optional_argument("callback"))
         .run(backend_.parallel_for, fdefast::lesser(tasks, limits.workers));
   }
 

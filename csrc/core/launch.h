@@ -53,6 +53,8 @@ class Crew {
  public:
   // Tells the caller how far the launch is, from 0 to 1. False means: stop now.
   virtual bool proceed(double done) = 0;
+  // Calls the argument "callback", in a launch of one task. False means that it raised.
+  virtual bool call_back(int request, int64_t index) = 0;
 
  protected:
   ~Crew() = default;

@@ -91,11 +91,12 @@ struct Layout {
 template <class T>
 class TiledProgram : public Layout {
  public:
-  explicit TiledProgram(Call& call)
-      : Layout(read_layout(call)),
-        code_(call.array<int32_t>("code", code_size)),
-        matrices_(
-            call.array<T>("numbers", matrix_count + int64_t(constant_rows) * constant_width)) {}
+  // The names of its arguments start with `prefix`.
+  explicit TiledProgram(Call& call, const std::string& prefix = "")
+      : Layout(read_layout(call, prefix + "layout")),
+        code_(call.array<int32_t>((prefix + "code").c_str(), code_size)),
+        matrices_(call.array<T>((prefix + "numbers").c_str(),
+                                matrix_count + int64_t(constant_rows) * constant_width)) {}
 
   // In order of how much each gains from being shared.
   void claim(Arena& arena) {
@@ -121,6 +122,13 @@ class TiledProgram : public Layout {
     return machine;
   }
 
+  FDE_DEVICE void load_constants(const Team& team, const Machine<T>& machine,
+                                 const Tile<T>& rows) const {
+    if (!constant_width) return;
+    rows.read(team, machine.registers + constants, matrices_ + matrix_count,
+              constant_rows > 1 ? constant_width : 0, constant_width);
+  }
+
   // Calls body(tile, proceed) for this task's tiles, with their constants loaded. proceed is
   // Team::proceed for how far that tile is. False from the body stops the loop.
   template <class F>
@@ -128,9 +136,7 @@ class TiledProgram : public Layout {
     const int64_t tiles = ceil_div(batch, tile);
     for (int64_t index = team.task; index < tiles; index += team.tasks) {
       const Tile<T> rows{index * tile, int(lesser<int64_t>(tile, batch - index * tile)), tile};
-      if (constant_width)
-        rows.read(team, machine.registers + constants, matrices_ + matrix_count,
-                  constant_rows > 1 ? constant_width : 0, constant_width);
+      load_constants(team, machine, rows);
       auto proceed = [&](double done) {
         return team.proceed((index - team.task + done * team.tasks) / round_up(tiles, team.tasks));
       };
@@ -140,9 +146,10 @@ class TiledProgram : public Layout {
   }
 
  private:
-  static Layout read_layout(Call& call) {
+  static Layout read_layout(Call& call, const std::string& name) {
     Layout layout;
-    call.integers("layout", reinterpret_cast<int32_t*>(&layout), sizeof(Layout) / sizeof(int32_t));
+    call.integers(name.c_str(), reinterpret_cast<int32_t*>(&layout),
+                  sizeof(Layout) / sizeof(int32_t));
     return layout;
   }
 

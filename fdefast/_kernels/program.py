@@ -75,10 +75,10 @@ class Direction:
         self.places = torch.from_numpy(assembly.places).to(device, torch.int32)
         self.learnt_places = torch.from_numpy(assembly.learnt_places).to(device)
 
-    def arguments(self, pool: torch.Tensor) -> dict[str, Any]:
+    def arguments(self, pool: torch.Tensor, prefix: str = "") -> dict[str, Any]:
         """What TiledProgram reads."""
         numbers = pool.index_select(0, self.places)
-        return {"layout": self.layout, "code": self.code, "numbers": numbers}
+        return {f"{prefix}layout": self.layout, f"{prefix}code": self.code, f"{prefix}numbers": numbers}
 
 
 class Executable:

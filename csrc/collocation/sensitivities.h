@@ -1,0 +1,213 @@
+// One trajectory with its derivatives in a few directions, all under error control.
+//
+// On a panel that the solution has passed, the tangents solve (I - J W) dK = J known + df/dp.
+#pragma once
+
+#include "collocation/solve.h"
+
+namespace fdefast::collocation {
+
+// Column (component, direction) is at component * padded + direction.
+class Tangents final : public Companion {
+ public:
+  // Fills [s][width][width + directions] with df/dy and df/d(direction), at the states y.
+  using Jacobians = std::function<void(const double* y, double* out)>;
+
+  // `seeds` is (3, width, directions): how y0, dy0 and the orders move with each direction.
+  Tangents(March& march, int directions, const double* seeds, const double* scales,
+           Jacobians jacobians)
+      : march_(march),
+        width_(march.columns.width),
+        s_(march.scheme.s),
+        directions_(directions),
+        padded_(round_up(directions, kWide)),
+        order_of_(repeated_orders()),
+        track_(march.scheme, order_of_),
+        jacobians_(std::move(jacobians)),
+        scales_(scales),
+        order_seeds_(track_.n),
+        slopes_(size_t(s_) * width_ * (width_ + directions) + kWide),
+        order_slopes_(march.track.k.size()),
+        line_(s_ * width_) {
+    Vector* targets[] = {&track_.start, &track_.slope, &order_seeds_};
+    for (int k = 0; k < 3 * width_; ++k) {
+      std::copy_n(seeds + k * directions, directions,
+                  &(*targets[k / width_])[k % width_ * padded_]);
+    }
+    track_.begin();
+  }
+
+  double attempt(const Panel& panel) override {
+    Track& values = march_.track;
+    const StageMatrix& weights = march_.scheme.weights;
+    const size_t n = track_.n;
+    auto row = [&](int node, int i) {
+      return &slopes_[(node * width_ + i) * (width_ + directions_)];
+    };
+    track_.open(panel);
+    values.order_slope(order_slopes_.data());
+    jacobians_(values.y(), slopes_.data());
+    factor_newton_matrix(
+        band_, s_, width_, width_ - 1, [&](int node, int i, int j) { return row(node, i)[j]; },
+        [&](int node, int other, int j) { return weights.at(node, other, j); });
+
+    each_pack(padded_, [&](size_t d) {
+      auto at = [&](Vector& array, int node, int i) { return &array[node * n + i * padded_ + d]; };
+      for (int node = 0; node < s_; ++node) {
+        for (int i = 0; i < width_; ++i) {
+          const Wide moved = load(at(order_seeds_, 0, i)) * order_slopes_[node * values.n + i];
+          store(at(track_.known, node, i), load(at(track_.known, node, i)) + moved);
+        }
+        for (int i = 0; i < width_; ++i) {
+          Wide sum = load(row(node, i) + width_ + d, directions_ - d);
+          for (int j = 0; j < width_; ++j) sum += row(node, i)[j] * load(at(track_.known, node, j));
+          line_[i * s_ + node].value = sum;
+        }
+      }
+      band_.solve(&line_[0].value);
+      for (int i = 0; i < width_; ++i) {
+        for (int node = 0; node < s_; ++node) {
+          Wide sum = load(at(track_.known, node, i));
+          for (int j = 0; j < s_; ++j) sum += weights.at(node, j, i) * line_[i * s_ + j].value;
+          store(at(track_.states, node + 1, i), sum);
+          store(at(track_.k, node, i), line_[i * s_ + node].value);
+        }
+      }
+    });
+    // A tangent that starts at zero is measured by the effect of changing its parameter by its
+    // size.
+    const double rtol = kLeeway * march_.rtol();
+    for (int i = 0; i < width_; ++i) {
+      const double slack = rtol * values.peak[i] + kLeeway * values.slack[i];
+      for (int d = 0; d < directions_; ++d) track_.slack[i * padded_ + d] = slack / scales_[d];
+    }
+    return march_.error(track_, rtol, nullptr);
+  }
+
+  void close() override { track_.close(); }
+  bool yield() override { return false; }
+
+  // Writes (width, directions).
+  void sample(const double* weights, double* out) const {
+    for (int i = 0; i < width_; ++i)
+      track_.sample(weights, i * padded_, directions_, out + i * directions_);
+  }
+
+ private:
+  struct Packed {
+    Wide value;
+  };
+
+  std::vector<int> repeated_orders() const {
+    std::vector<int> orders;
+    for (int order : march_.scheme.order_of) orders.insert(orders.end(), padded_, order);
+    return orders;
+  }
+
+  static constexpr double kLeeway = 5;
+  March& march_;
+  const int width_, s_, directions_, padded_;
+  const std::vector<int> order_of_;
+  Track track_;
+  const Jacobians jacobians_;
+  const double* scales_;
+  Vector order_seeds_, slopes_, order_slopes_;
+  std::vector<Packed> line_;
+  Band band_;
+};
+
+struct Sensitivities {
+  const Plan plan;
+  const int directions, parameters, link_count;
+  const double *y0, *dy0, *seeds, *scales;
+  double *states, *jacobian;  // (times, width), and (times, width, directions)
+
+  explicit Sensitivities(Call& call)
+      : plan(call),
+        directions(call.integer("directions")),
+        parameters(call.integer("parameters")),
+        link_count(call.integer("link_count")),
+        y0(call.array<double>("initial", 2 * plan.width + directions)),
+        dy0(y0 + plan.width),
+        seeds(call.array<double>("seeds", 3 * plan.width * directions)),
+        scales(dy0 + plan.width),
+        states(call.output<double>("states", plan.time_count * plan.width)),
+        jacobian(call.output<double>("jacobian", plan.time_count * plan.width * directions)) {
+    require(plan.batch == 1 && !plan.method.differential && parameters <= directions,
+            "sensitivities are of one trajectory at constant orders");
+  }
+
+  static void launch(Call& call) {
+    const Sensitivities self(call);
+    self.plan.called ? self.run_called(call) : self.run_recorded(call);
+  }
+
+  void run_called(Call& call) const {
+    const int s = plan.method.nodes.s, count = s * plan.width * (plan.width + directions);
+    const double* given = call.array<double>("jacobians", directions ? count : 0);
+    run_guarded(call, 1, [&](int64_t, Crew& crew) {
+      CalledField field(crew, plan.mailbox, s, {1, plan.width});
+      run(crew, field, [&](const double* y, double* out) {
+        field.exchange(kJacobians, y, nullptr);
+        std::copy_n(given, count, out);
+      });
+    });
+  }
+
+  // A link is (source, parameter, weight). The sources are the gradients of the pool's matrices,
+  // then those of the program's constants.
+  void run_recorded(Call& call) const {
+    const DrivenProgram<double> forward(call, "");
+    std::optional<DrivenProgram<double>> backward;
+    if (directions) backward.emplace(call, "reverse_");
+    const double* links = call.array<double>("links", 3 * link_count);
+    const int pool = call.integer("gradient_count"), width = plan.width;
+    const size_t n = round_up(width, kWide);
+    run_guarded(call, 1, [&](int64_t, Crew& crew) {
+      const Nodes& nodes = plan.method.nodes;
+      ProgramField<double> field(crew, forward, nodes, nullptr);
+      field.enter(0, 1);
+      if (!directions) return run(crew, field, nullptr);
+      Vector gradients(pool + kWide), seed(width);
+      ProgramField<double> reverse(crew, *backward, nodes, gradients.data());
+      reverse.enter(0, 1);
+      field.nudged = &reverse;  // so that it follows from panel to panel
+      run(crew, field, [&](const double* y, double* out) {
+        Vector& constants = reverse.constants_gradient;
+        for (int k = 0; k < nodes.s * width; ++k, out += width + directions) {
+          seed[k % width] = 1;
+          reverse.pull_at(k / width, y + k / width * n, seed.data(), out, true);
+          reverse.flush();
+          seed[k % width] = 0;
+          std::fill_n(out + width, parameters, 0);
+          for (const double* link = links; link < links + 3 * link_count; link += 3) {
+            const int source = int(link[0]);
+            out[width + int(link[1])] +=
+                link[2] * (source < pool ? gradients[source] : constants[source - pool]);
+          }
+          std::fill(gradients.begin(), gradients.end(), 0);
+          std::fill(constants.begin(), constants.end(), 0);
+        }
+      });
+    });
+  }
+
+  void run(Crew& crew, Field& field, const Tangents::Jacobians& jacobians) const {
+    const int width = plan.width;
+    March march(plan, crew, field, 0, 1, directions > 0);
+    std::copy_n(y0, width, march.track.start.begin());
+    std::copy_n(dy0, width, march.track.slope.begin());
+    std::copy_n(y0, width, states);
+    std::copy_n(seeds, width * directions, jacobian);
+    std::optional<Tangents> tangents;
+    if (directions) tangents.emplace(march, directions, seeds, scales, jacobians);
+    march.run(tangents ? &*tangents : nullptr, [&](const Panel& panel) {
+      plan.each_output(panel, 0, 1, [&](int, int64_t index, const double* weights) {
+        march.track.sample(weights, 0, width, states + index * width);
+        if (tangents) tangents->sample(weights, jacobian + index * width * directions);
+      });
+    });
+  }
+};
+
+}  // namespace fdefast::collocation

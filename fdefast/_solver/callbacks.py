@@ -1,0 +1,190 @@
+"""What the collocation kernels ask of Python: an f that must be called, and a variable order."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .._kernels.collocation import LENGTH, ORDERS, START, TIMES, Request, node_table
+from .errors import SolverError
+from .plan import Plan
+
+
+@functools.lru_cache(maxsize=64)
+def _pattern(count: int) -> np.ndarray:
+    """Irregular numbers between 1/2 and 1 in size, which leave torch's generator alone."""
+    draws = np.random.default_rng(count).uniform(-0.5, 0.5, count)
+    return draws + np.copysign(0.5, draws)
+
+
+def nudge(tensor: torch.Tensor, share: float) -> torch.Tensor:
+    """A small change to each entry, in proportion to its size. A zero moves up, by `share`."""
+    values = tensor.detach()
+    pattern = torch.from_numpy(_pattern(values.numel())).to(values).view(values.shape)
+    return torch.where(values == 0, pattern.abs(), values * pattern).mul_(share)
+
+
+class _Nudging(TorchFunctionMode):
+    """Replaces each tensor that f captures, and that needs a gradient, by a nudged one."""
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._nudged: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.own: dict[int, torch.Tensor] = {}  # f's arguments, and what it has made of them
+
+    def _replaced(self, x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(self._replaced, x))
+        if not isinstance(x, torch.Tensor) or not x.requires_grad or id(x) in self.own:
+            return x
+        if id(x) not in self._nudged:
+            is_plain = x.layout is torch.strided and x.is_floating_point()
+            self._nudged[id(x)] = x, x.detach() + nudge(x, self._share) if is_plain else x
+        return self._nudged[id(x)][1]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.autograd.grad:
+            return func(*args, **(kwargs or {}))
+        named = {key: self._replaced(x) for key, x in kwargs.items()} if kwargs else {}
+        result = func(*self._replaced(args), **named)
+        for made in result if isinstance(result, tuple) else (result,):
+            self.own[id(made)] = made
+        return result
+
+
+def orders_at(order: Callable[..., Any], times: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A variable order at 1-D times, on the CPU in float64."""
+    value = order(times.to(like, copy=True)[:, None])
+    if not isinstance(value, torch.Tensor | float | int):
+        raise TypeError(f"alpha must return a tensor, not {type(value).__name__}")
+    orders = torch.as_tensor(value, dtype=torch.float64, device="cpu")
+    if orders.numel() not in (1, len(times)):
+        raise ValueError(
+            f"alpha must be elementwise in t, but it made shape {tuple(orders.shape)} "
+            f"of ({len(times)}, 1)"
+        )
+    return orders.reshape(-1).expand(len(times))
+
+
+class Callbacks:
+    """Answers a kernel's requests, through the arrays in `arguments`."""
+
+    def __init__(self, plan: Plan, order: Callable[..., Any] | None, called: bool) -> None:
+        self._plan, self._order = plan, order
+        self._panel = plan.panel.numpy()
+        self.arguments: dict[str, Any] = {"called": called}
+        self.saw_gradient = False  # whether something that was called needs one
+        if called:
+            shape = (2, plan.stages, *plan.problem.y0.shape)
+            self.points, self._values = plan.panel.new_empty(shape).unbind()
+            self.arguments |= {"points": self.points, "values": self._values}
+        self._nodes = node_table(plan.stages)[: plan.stages].tolist()
+        self._leaves: list[torch.Tensor] = []
+        self._results: list[torch.Tensor] = []
+        self.seeds = torch.empty(0)  # the gradient of every value of f
+
+    def prepare_nudged(self, share: float, samples: torch.Tensor | None) -> None:
+        self._nudging, self._nudged_samples = _Nudging(share), samples
+
+    def __call__(self, request: int, index: int) -> None:
+        if request == Request.ORDERS:
+            self._write_orders()
+        elif request in (Request.PULL, Request.PULL_FINALLY):
+            self._pull(index, request == Request.PULL_FINALLY)
+        else:
+            self._evaluate(request == Request.EVALUATE_NUDGED)
+
+    def _write_orders(self) -> None:
+        assert self._order
+        plan, stages = self._plan, self._plan.stages
+        orders = orders_at(self._order, plan.panel[TIMES : TIMES + stages], plan.problem.y0)
+        self.saw_gradient |= orders.requires_grad
+        for node, order in enumerate(orders.tolist()):
+            if not 0 < order <= 1:
+                time = self._panel[TIMES + node]
+                raise ValueError(f"alpha(t) must lie in (0, 1], but is {order} at t = {time:.6g}")
+            self._panel[ORDERS + node] = order
+
+    def arguments_at(
+        self, panel: np.ndarray, node: int, y: torch.Tensor, samples: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        u = None
+        if samples is not None:
+            t, knots = panel[START] + panel[LENGTH] * self._nodes[node], self._plan.knots
+            k = int(np.searchsorted(knots[1:-1], t, side="right"))
+            share = min((t - knots[k]) / (knots[k + 1] - knots[k]), 1.0)
+            u = torch.lerp(samples[:, k], samples[:, k + 1], float(share))
+        return self._plan.problem.arguments(float(panel[TIMES + node]), y.clone(), u)
+
+    def _evaluate(self, nudged: bool) -> None:
+        problem, values = self._plan.problem, []
+        samples = self._nudged_samples if nudged else self._plan.samples
+        for node, y in enumerate(self.points.to(problem.y0).unbind()):
+            arguments = self.arguments_at(self._panel, node, y, samples)
+            if nudged:
+                self._nudging.own = {id(x): x for x in arguments}
+                with self._nudging:
+                    value = problem.f(*arguments)
+            else:
+                value = problem.f(*arguments)
+            values.append(problem.checked(value))
+        stacked = torch.stack(values)
+        self.saw_gradient |= stacked.requires_grad
+        self._values.copy_(stacked.detach())
+
+    def evaluate_with_graph(self, panels: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+        """f at every node of a finished solve. Autograd takes it from there to f's tensors."""
+        plan, problem = self._plan, self._plan.problem
+        points = states.to(problem.y0).view(-1, *problem.y0.shape).unbind()
+        self._leaves = [point.detach().requires_grad_() for point in points]
+        rows = panels.numpy()
+        for count, leaf in enumerate(self._leaves):
+            index, node = divmod(count, plan.stages)
+            arguments = self.arguments_at(rows[index], node, leaf, plan.samples)
+            self._results.append(problem.checked(problem.f(*arguments)))
+        return torch.stack(self._results).cpu()
+
+    def _pull(self, index: int, final: bool) -> None:
+        stages = self._plan.stages
+        span = slice(index * stages, (index + 1) * stages)
+        if final:
+            self.seeds[span] = self.points
+            return
+        seeds = self.points.to(self._plan.problem.y0).unbind()
+        self._values.copy_(torch.stack(pull_back(self._results[span], self._leaves[span], seeds)))
+
+
+def pull_back(
+    results: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor]:
+    """torch.autograd.grad, with zeros for whatever is not connected."""
+    pairs = [pair for pair in zip(results, seeds, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return [torch.zeros_like(source) for source in sources]
+    outputs, gradients = zip(*pairs, strict=True)
+    return torch.autograd.grad(
+        outputs, sources, gradients, retain_graph=True, materialize_grads=True
+    )
+
+
+def refuse_random(evaluate: Callable[[], torch.Tensor], plan: Plan) -> torch.Tensor:
+    """evaluate(), unless it draws random numbers, on which no iteration converges."""
+    device = plan.problem.y0.device
+
+    def states() -> list[torch.Tensor]:
+        on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_gpu]
+
+    before, value = states(), evaluate()
+    if not all(map(torch.equal, before, states())):
+        raise SolverError(
+            "f draws random numbers (dropout, say), so no implicit or adaptive method can "
+            "converge on it. Pass h for fixed explicit steps, or put the model in eval mode.",
+            plan.t0,
+        )
+    return value

@@ -1,0 +1,248 @@
+"""A model's trajectory with its Jacobian, cheap enough for the inner loop of a fit.
+
+    model = Sensitivity(lambda p: lambda t, y: -p[0] * y + p[1], [1.0, 0.0], t, dim=1)
+    run = model([2.0, 0.5], y0=[1.0], alpha=0.8)
+    run.y, run.jacobian  # and its three parts, run.d_parameters, run.d_y0 and run.d_alpha
+
+Everything is float64 on the CPU, and results are NumPy arrays. A call is fastest where f can be
+recorded and uses its parameters as they are, sliced, reshaped or scaled: then no torch code runs.
+If it uses exp(p[0]) or p[0] * p[1], each call records it anew. An f that cannot be recorded is called.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from .._kernels.collocation import Request, run
+from .._kernels.program import Executable, Wanted
+from .callbacks import Callbacks, pull_back
+from .collocation import WITHOUT_TAPE, record
+from .plan import Plan, make_control
+from .problem import make_problem
+
+Array = NDArray[np.float64]
+MakeF = Callable[[torch.Tensor], Callable[..., torch.Tensor]]
+
+_LINEAR = (
+    *("Accumulate", "Select", "Slice", "Index", "Unbind", "Split", "Cat", "Stack", "Gather"),
+    *("View", "UnsafeView", "Reshape", "Expand", "Squeeze", "Unsqueeze", "Permute", "Transpose"),
+    *("TBack", "Alias", "Clone", "Copy", "ToCopy", "Neg", "AddB", "Sub", "Rsub", "Sum"),
+)
+_BILINEAR = ("Mul", "Mm", "Mv", "Dot")
+
+
+class Trajectory(NamedTuple):
+    y: Array  # (times, dim)
+    jacobian: Array  # (times, dim, parameters + dim + orders); no columns if none was asked for
+    parameters: int
+
+    @property
+    def d_parameters(self) -> Array:
+        return self.jacobian[..., : self.parameters]
+
+    @property
+    def d_y0(self) -> Array:
+        return self.jacobian[..., self.parameters : self.parameters + self.y.shape[1]]
+
+    @property
+    def d_alpha(self) -> Array:
+        """One column for a shared order, or one for each state's."""
+        return self.jacobian[..., self.parameters + self.y.shape[1] :]
+
+
+class _Compiled(NamedTuple):
+    """A recording of f at `values`. Nearby, its pool is pool + slopes @ (p - values)."""
+
+    executable: Executable
+    values: Array
+    pool: Array
+    slopes: Array
+    links: torch.Tensor
+    is_affine: bool
+
+
+class Sensitivity:
+    """Solves D^alpha y = make_f(p)(t, y[, u]) for one trajectory, again and again.
+
+    Args:
+        make_f: From a 1-D float64 tensor of parameters to f, which sees `y` as (1, dim).
+        parameters: Typical values; there may be none.
+        t: Increasing output times, from the start.
+        dim: The size of the state.
+        u, rtol, atol, breakpoints: As for `solve`. The Jacobian is good to a few times `rtol`.
+    """
+
+    def __init__(
+        self,
+        make_f: MakeF,
+        parameters: ArrayLike,
+        t: Any,
+        dim: int,
+        *,
+        u: Any = None,
+        rtol: float = 1e-6,
+        atol: float = 0.0,
+        breakpoints: Any = None,
+    ) -> None:
+        self._make_f, self._dim = make_f, dim
+        self._like = torch.ones(1, dim, dtype=torch.float64, device="cpu")
+        problem = make_problem(lambda *x: self._f(*x), t, self._like, 1.0, u, None, None)
+        control = make_control(problem, rtol, atol, breakpoints, None)
+        self._plans = [Plan(problem, control, False, highest) for highest in (1, 2)]
+        samples = self._plans[0].samples
+        self._inputs = None if samples is None else samples.detach().contiguous()
+        self._seeds: dict[int, torch.Tensor] = {}
+        values = np.array(parameters, dtype=np.float64).ravel()
+        self._count = len(values)
+        self._compiled = self._compile(values)
+        if self._compiled and self._compiled.is_affine:
+            # Autograd does not see p.item() or p.detach(), but a second recording does.
+            first, moved = self._compiled, values * 1.0625 + 0.03125
+            pool = self._record(moved)[1]
+            expected = first.pool + first.slopes @ (moved - values)
+            if pool is None or len(pool) != len(expected) or not np.allclose(pool.detach().numpy(), expected, 1e-12, 1e-300):
+                self._compiled = first._replace(is_affine=False)
+
+    @property
+    def compiled(self) -> bool:
+        return self._compiled is not None
+
+    def __call__(
+        self,
+        parameters: ArrayLike,
+        y0: ArrayLike,
+        alpha: ArrayLike,
+        *,
+        dy0: ArrayLike = 0.0,
+        jacobian: bool = True,
+    ) -> Trajectory:
+        """`alpha` is one order or one for each state; `dy0` counts where it is above 1.
+
+        Raises SolverError where the solution blows up.
+        """
+        dim, count = self._dim, self._count
+        values = np.asarray(parameters, dtype=np.float64).reshape(count)
+        given = np.asarray(alpha, dtype=np.float64).ravel()
+        orders = np.full(dim, given)
+        if not 0 < given.min() <= given.max() <= 2:
+            raise ValueError(f"alpha must lie in (0, 2], not {alpha}")
+        directions = count + dim + len(given) if jacobian else 0
+        # y0, dy0, and the size of a change in each direction
+        initial = np.ones(2 * dim + directions)
+        initial[:dim], initial[dim : 2 * dim] = y0, np.where(orders > 1, dy0, 0)
+        if jacobian:
+            initial[2 * dim : 3 * dim + count] = np.abs(np.append(values, initial[:dim])).clip(1)
+        plan = self._plans[int(given.max() > 1)]
+        compiled = self._compiled
+        if compiled and not compiled.is_affine:
+            compiled = self._compile(values, jacobian)
+        if compiled:
+            way = self._program_arguments(compiled, values, jacobian)
+        else:
+            way = self._callback_arguments(plan, values, directions)
+        made = run(
+            "sensitivities",
+            self._like,
+            plan.explain,
+            alpha=torch.from_numpy(orders),
+            initial=torch.from_numpy(initial),
+            seeds=self._seeds_for(directions),
+            directions=directions,
+            parameters=count if jacobian else 0,
+            **plan.arguments,
+            **way,
+        )
+        y = made["states"].numpy().reshape(-1, dim)
+        return Trajectory(y, made["jacobian"].numpy().reshape(len(y), dim, directions), count)
+
+    def _seeds_for(self, directions: int) -> torch.Tensor:
+        """How y0, dy0 and the orders move in each direction."""
+        if directions not in self._seeds:
+            dim, first = self._dim, self._count
+            seeds = np.zeros((3, dim, directions))
+            if directions:
+                seeds[0, :, first : first + dim] = np.eye(dim)
+                seeds[2, :, first + dim :] = np.eye(dim) if directions > first + dim + 1 else 1
+            self._seeds[directions] = torch.from_numpy(seeds)
+        return self._seeds[directions]
+
+    def _bind(self, values: Array) -> None:
+        self._leaf = torch.tensor(values, device="cpu", requires_grad=True)
+        self._f = self._make_f(self._leaf)
+
+    @torch.enable_grad()
+    def _record(self, values: Array) -> tuple[Executable | None, torch.Tensor | None]:
+        self._bind(values)
+        recorded = record(self._plans[0], self._plans[0].problem.f, self._like)
+        if isinstance(recorded, str):
+            return None, None
+        wanted = Wanted(False, False, tuple([x.requires_grad for x in recorded.tensors]))
+        executable = recorded.program.executable(self._like, wanted, WITHOUT_TAPE)
+        return executable, executable.pool(recorded.tensors, recorded.numbers, self._like)
+
+    def _compile(self, values: Array, with_slopes: bool = True) -> _Compiled | None:
+        executable, pool = self._record(values)
+        if executable is None or pool is None:
+            return None
+        slopes = np.zeros((len(pool), len(values)))
+        if with_slopes and pool.requires_grad:
+            seeds = torch.eye(len(pool), dtype=pool.dtype)
+            for place in executable.learnt_mask.nonzero().ravel().tolist():
+                slopes[place] = pull_back([pool], [self._leaf], [seeds[place]])[0].numpy()
+        sources = np.vstack([slopes, slopes[executable.backward.learnt_places[0].numpy()]])
+        links = np.column_stack([*sources.nonzero(), sources[sources != 0]])
+        numbers = pool.detach().numpy()
+        return _Compiled(
+            executable, values, numbers, slopes, torch.from_numpy(links), _is_affine(pool)
+        )
+
+    def _program_arguments(self, at: _Compiled, values: Array, jacobian: bool) -> dict[str, Any]:
+        # An entry that is a parameter must come out as just that, whatever it was recorded at.
+        pool = torch.from_numpy(
+            at.pool if at.values is values else (at.pool - at.slopes @ at.values) + at.slopes @ values
+        )
+        arguments = at.executable.forward.arguments(pool)
+        if jacobian:
+            arguments |= at.executable.backward.arguments(pool, "reverse_")
+        arguments.update(called=False, inputs=self._inputs, reverse_inputs=self._inputs)
+        arguments.update(links=at.links, link_count=len(at.links), gradient_count=len(pool))
+        return arguments
+
+    def _callback_arguments(self, plan: Plan, values: Array, directions: int) -> dict[str, Any]:
+        with torch.enable_grad():
+            self._bind(values)
+        dim, problem, callbacks = self._dim, plan.problem, Callbacks(plan, None, called=True)
+        jacobians = self._like.new_zeros(plan.stages, dim, dim + directions)
+        seeds = torch.eye(dim, dtype=torch.float64)[:, None]
+
+        @torch.enable_grad()
+        def callback(request: int, index: int) -> None:
+            if request != Request.JACOBIANS:
+                return callbacks(request, index)
+            for node, point in enumerate(callbacks.points):
+                y = point.clone().requires_grad_()
+                arguments = callbacks.arguments_at(plan.panel.numpy(), node, y, self._inputs)
+                value = problem.checked(problem.f(*arguments))
+                for row, seed in enumerate(seeds):
+                    of_y, of_parameters = pull_back([value], [y, self._leaf], [seed])
+                    jacobians[node, row, : dim + self._count] = torch.cat([of_y[0], of_parameters])
+
+        return callbacks.arguments | {"callback": callback, "jacobians": jacobians, "link_count": 0}
+
+
+def _is_affine(tensor: torch.Tensor) -> bool:
+    """Whether autograd's way to the tensor has only ops that are linear in the parameters."""
+    waiting, seen = [tensor.grad_fn] if tensor.grad_fn else [], set()
+    while waiting:
+        node = waiting.pop()
+        sources = [source for source, _ in node.next_functions]
+        active, name = [source for source in sources if source], type(node).__name__
+        is_scaling = name.startswith(_BILINEAR) or (name.startswith("Div") and sources[0])
+        if not name.startswith(_LINEAR) and not (is_scaling and len(active) == 1):
+            return False
+        waiting += set(active) - seen
+        seen.update(active)
+    return True
