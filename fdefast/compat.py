@@ -55,7 +55,7 @@ def FDEint(
 
 def _fdeint_steps(problem: Problem, h: Any) -> Steps:
     """The count of steps depends on rounding in the state's dtype, so that is followed here."""
-    times = torch.from_numpy(problem.times).to(problem.dtype)
+    times = torch.tensor(problem.times, dtype=problem.dtype, device="cpu")
     step = times.diff().min()
     if h is not None:
         asked = step.new_tensor(positive_number("h", h))

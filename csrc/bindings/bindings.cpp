@@ -5,6 +5,7 @@
 #include <chrono>
 #include <exception>
 #include <thread>
+#include <unordered_map>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -77,14 +78,28 @@ class TorchCrew final : public fdefast::Crew {
   std::exception_ptr error_;
 };
 
+// Argument names are literals, so each needs to become a Python string only once.
+py::handle key(const char* name) {
+  static std::unordered_map<const char*, PyObject*> keys;
+  PyObject*& known = keys[name];
+  if (!known) known = PyUnicode_InternFromString(name);
+  return known;
+}
+
+py::object call_method(py::handle self, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(self.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 // One loaded back end, with what it needs of torch.
 struct Backend {
   decltype(&fdefast_find_kernel) find_kernel;
   ParallelFor parallel_for;
   py::tuple dtypes;     // torch's, in the order of Dtype
   py::object allocate;  // (count, dtype, device) -> tensor
-  py::str data_ptr{"data_ptr"}, dtype{"dtype"}, device{"device"}, numel{"numel"},
-      is_contiguous{"is_contiguous"};
+  py::handle data_ptr = key("data_ptr"), dtype = key("dtype"), device = key("device"),
+             numel = key("numel"), is_contiguous = key("is_contiguous");
 
   py::object torch_dtype(Dtype which) const { return dtypes[int(which)]; }
 };
@@ -94,13 +109,13 @@ class PythonCall final : public fdefast::Call {
   PythonCall(const Backend& backend, py::handle torch_device, const py::dict& arguments)
       : backend_(backend), torch_device_(torch_device), arguments_(arguments) {}
 
-  int64_t integer(const char* name) override { return arguments_[name].cast<int64_t>(); }
+  int64_t integer(const char* name) override { return arguments_[key(name)].cast<int64_t>(); }
   void integers(const char* name, int32_t* to, int count) override {
-    const py::tuple values = arguments_[name];
+    const py::tuple values = arguments_[key(name)];
     fdefast::require(int(values.size()) == count, "a kernel argument has the wrong length");
     for (int i = 0; i < count; ++i) to[i] = values[i].cast<int32_t>();
   }
-  double real(const char* name) override { return arguments_[name].cast<double>(); }
+  double real(const char* name) override { return arguments_[key(name)].cast<double>(); }
 
   void* find(const char* name, Dtype dtype, int64_t count) override {
     const py::handle tensor = optional_argument(name);
@@ -111,14 +126,15 @@ class PythonCall final : public fdefast::Call {
     check(py::getattr(tensor, backend_.dtype).is(backend_.torch_dtype(dtype)),
           " has the wrong dtype");
     check(py::getattr(tensor, backend_.device).equal(torch_device_), " is on the wrong device");
-    check(tensor.attr(backend_.is_contiguous)().cast<bool>(), " is not contiguous");
-    check(count >= 0 && tensor.attr(backend_.numel)().cast<int64_t>() >= count, " is too small");
+    check(call_method(tensor, backend_.is_contiguous).cast<bool>(), " is not contiguous");
+    check(count >= 0 && call_method(tensor, backend_.numel).cast<int64_t>() >= count,
+          " is too small");
     return address(tensor);
   }
 
   void* allocate(const char* name, Dtype dtype, int64_t count) override {
     py::object tensor = backend_.allocate(count, backend_.torch_dtype(dtype), torch_device_);
-    outputs[name] = tensor;
+    outputs[key(name)] = tensor;
     return address(tensor);
   }
 
@@ -131,11 +147,11 @@ class PythonCall final : public fdefast::Call {
 
  private:
   py::handle optional_argument(const char* name) const {
-    PyObject* value = PyDict_GetItemString(arguments_.ptr(), name);
+    PyObject* value = PyDict_GetItem(arguments_.ptr(), key(name).ptr());
     return value ? value : Py_None;
   }
   void* address(py::handle tensor) const {
-    return reinterpret_cast<void*>(tensor.attr(backend_.data_ptr)().cast<uintptr_t>());
+    return reinterpret_cast<void*>(call_method(tensor, backend_.data_ptr).cast<uintptr_t>());
   }
 
   const Backend& backend_;

@@ -7,12 +7,14 @@
 #define FDE_INLINE __host__ __device__ __forceinline__
 #define FDE_DEVICE __device__ __forceinline__
 #define FDE_OUTLINE __device__ __noinline__
+#define FDE_OUTLINE_ON_CPU FDE_DEVICE
 #define FDE_UNROLL _Pragma("unroll")
 #define FDE_UNROLL_BY(n) FDE_PRAGMA(unroll n)
 #else
 #define FDE_INLINE inline __attribute__((always_inline))
 #define FDE_DEVICE inline __attribute__((always_inline))
-#define FDE_OUTLINE __attribute__((noinline))
+#define FDE_OUTLINE __attribute__((noinline, flatten))
+#define FDE_OUTLINE_ON_CPU FDE_OUTLINE
 #define FDE_UNROLL _Pragma("GCC unroll 32")
 #define FDE_UNROLL_BY(n) FDE_PRAGMA(GCC unroll n)
 #endif

@@ -10,8 +10,6 @@ namespace fdefast {
 // large solve that is the state alone, and the reverse program works out the rest again.
 template <class T>
 struct FixedStepLoop {
-  static constexpr int kPollEvery = 8;
-
   TiledProgram<T> program;
   HistoryTables<T> tables;
   int64_t batch, steps;
@@ -60,6 +58,11 @@ struct FixedStepLoop {
     if (const int count = program.input_width; program.inputs >= 0) {
       tile.read(team, registers + program.inputs, inputs + n * count, input_stride, count);
     }
+  }
+
+  // Often enough for Ctrl-C; a look at the clock costs as much as evaluating a small f.
+  FDE_DEVICE bool polls_at(int64_t e) const {
+    return (e & (program.register_count + program.matrix_count < 100000 ? 255 : 3)) == 0;
   }
 
   FDE_DEVICE T* tape_of(const Tile<T>& tile) const {
@@ -116,8 +119,8 @@ struct FixedStepSolve : FixedStepLoop<T> {
   }
 
   template <int Stages, class Proceed>
-  FDE_DEVICE bool run(const Team& team, const Machine<T>& machine, const Tile<T>& tile,
-                      Proceed proceed) const {
+  FDE_OUTLINE_ON_CPU bool run(const Team& team, const Machine<T>& machine, const Tile<T>& tile,
+                              Proceed proceed) const {
     T *state = machine.registers + program.state, *spare = this->spare.template in<T>(team);
     const T* value = machine.registers + program.value;
     uint8_t* memory = this->scheme_memory.template in<uint8_t>(team);
@@ -136,7 +139,7 @@ struct FixedStepSolve : FixedStepLoop<T> {
       if (!is_guess)
         tile.write(team, states + uint64_t(e) / Stages * width, (steps + 1) * width, state, width);
       if (e == Stages * steps) break;
-      if (e % Loop::kPollEvery == 0 && !proceed(double(e) / double(Stages * steps))) return false;
+      if (this->polls_at(e) && !proceed(double(e) / double(Stages * steps))) return false;
       if (Stages == 1 || is_guess || e == 0)
         this->set_time(team, tile, machine.registers, uint64_t(e + Stages - 1) / Stages);
       Machine<T>::run(machine, team, e & 1);
@@ -202,8 +205,8 @@ struct FixedStepAdjoint : FixedStepLoop<T> {
   }
 
   template <int Stages, class Proceed>
-  FDE_DEVICE bool run(const Team& team, const Machine<T>& machine, const Tile<T>& tile,
-                      Proceed proceed) const {
+  FDE_OUTLINE_ON_CPU bool run(const Team& team, const Machine<T>& machine, const Tile<T>& tile,
+                              Proceed proceed) const {
     using V = Pack<T>;
     T *registers = machine.registers, *spare = this->spare.template in<T>(team);
     T *point_gradient = registers + program.state_gradient, *input_sum = input_sums.in<T>(team);
@@ -230,7 +233,7 @@ struct FixedStepAdjoint : FixedStepLoop<T> {
     const T* tape = this->tape_of(tile);
     int waiting = 0;
     for (int64_t e = last; e >= 0; --e) {
-      if (e % Loop::kPollEvery == 0 && !proceed(double(last - e) / double(last + 1))) return false;
+      if (this->polls_at(e) && !proceed(double(last - e) / double(last + 1))) return false;
       const bool is_guess = e & (Stages - 1), leads_to_state = Stages == 1 || is_guess;
       const int64_t n = uint64_t(e + Stages - 1) / Stages;
       if (leads_to_state)

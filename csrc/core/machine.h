@@ -72,7 +72,7 @@ struct Machine {
 
   // `waiting` evaluations are in the stash already; it should alternate between even and odd even
   // where there is none. Begins and ends with a barrier.
-  FDE_OUTLINE static void run(const Machine self, const Team team, int waiting) {
+  FDE_OUTLINE_ON_CPU static void run(const Machine& self, const Team& team, int waiting) {
     const Instruction* next = reinterpret_cast<const Instruction*>(self.code);
     team.sync();
     for (const Instruction* end = next + self.instructions; next < end; ++next) {
@@ -117,7 +117,7 @@ struct Machine {
   }
 
   template <class F>
-  FDE_DEVICE void map(const Team& team, const Instruction& in, F function) const {
+  FDE_OUTLINE_ON_CPU void map(const Team& team, const Instruction& in, F function) const {
     T* out = registers + in.out;
     const T *a = registers + in.a, *b = registers + in.b, *c = registers + in.c;
     const int a_mask = (in.uniform & 1) - 1, b_mask = (in.uniform >> 1 & 1) - 1,
@@ -141,7 +141,7 @@ struct Machine {
       case Op::kGather:
         return gather(team, in);
       case Op::kLinear:
-        return linear(team, in, waiting & 1);
+        return tile == 1 ? linear_of_one(team, in, waiting & 1) : linear(team, in);
       case Op::kOuter:
         if (in.lanes) return outer_by_lanes(team, in);
 
@@ -207,7 +207,7 @@ struct Machine {
 
   // The table has, for each slot, where its terms start and for how many slots they then run on in
   // step; the terms follow.
-  FDE_DEVICE void gather(const Team& team, const Instruction& in) const {
+  FDE_OUTLINE_ON_CPU void gather(const Team& team, const Instruction& in) const {
     const int32_t *starts = code + in.table, *runs = starts + in.columns + 1;
     T* out = registers + in.out;
     auto sum = [&](int slot, int row) {
@@ -227,25 +227,35 @@ struct Machine {
     }
   }
 
-  FDE_DEVICE void linear(const Team& team, const Instruction& in, bool backward) const {
+  FDE_DEVICE void linear_of_one(const Team& team, const Instruction& in, bool backward) const {
+    MatrixVector<T> product{registers + in.out,
+                            matrices + in.table,
+                            registers + in.a,
+                            matrices + in.bias,
+                            in.size,
+                            in.columns,
+                            in.stride,
+                            in.lanes,
+                            backward};
+    for (int group = 0; group < in.groups; ++group, product.y += in.size, product.x += in.columns) {
+      multiply(team, product);
+    }
+  }
+
+  FDE_OUTLINE_ON_CPU void linear(const Team& team, const Instruction& in) const {
     const T *matrix = matrices + in.table, *bias = matrices + in.bias;
     const int rows = in.size, columns = in.columns, width = tile;
     for (int group = 0; group < in.groups; ++group) {
       T* out = registers + in.out + group * rows * width;
-      const T* x = registers + in.a + group * columns * width;
-      if (width == 1) {
-        multiply(team, MatrixVector<T>{out, matrix, x, bias, rows, columns, in.stride, in.lanes,
-                                       backward});
-      } else {
-        multiply(team, Panels<T>{matrix, in.stride, kPanel}, x, width, rows, width, columns,
-                 [=](int i, int j, V sum) { store(out + i * width + j, sum + bias[i]); });
-      }
+      multiply(team, Panels<T>{matrix, in.stride, kPanel},
+               registers + in.a + group * columns * width, width, rows, width, columns,
+               [=](int i, int j, V sum) { store(out + i * width + j, sum + bias[i]); });
     }
   }
 
   // A small matrix would leave most lanes of a matrix product idle. Its stash is instead a running
   // sum, [rows][columns + 1][lanes] with the bias last, over a tile of one or two times `lanes`.
-  FDE_DEVICE void outer_by_lanes(const Team& team, const Instruction& in) const {
+  FDE_OUTLINE_ON_CPU void outer_by_lanes(const Team& team, const Instruction& in) const {
     const int rows = in.size, columns = in.columns, lanes = in.lanes, width = tile,
               second = width - lanes;
     for (int group = 0; group < in.groups; ++group) {

@@ -45,9 +45,11 @@ FDE_DEVICE void product_strip(Panels<T> a, const T* b, int b_stride, int rows, i
 
 // Packs of y from `row` on. Several chains of additions hide their latency.
 template <int Packs, class T>
-FDE_DEVICE void add_columns(const MatrixVector<T>& p, int row) {
-  constexpr int kChains = Packs > 4 ? 1 : Packs > 1 ? 2 : 4;
+FDE_OUTLINE void add_columns(const MatrixVector<T>& p, int row) {
+  constexpr int kChains = Packs > 4 ? 1 : 2;
   Pack<T> sums[kChains][Packs] = {};
+  FDE_UNROLL
+  for (int j = 0; j < Packs; ++j) sums[0][j] = load(p.bias + row + j * kLanes<T>);
   const int64_t first = Packs > 2 && p.backward ? p.columns - 1 : 0, step = first ? -1 : 1;
   const T *column = p.matrix + row + first * p.stride, *x = p.x + first;
   auto add = [&](int chain) {
@@ -62,13 +64,10 @@ FDE_DEVICE void add_columns(const MatrixVector<T>& p, int row) {
     for (int chain = 0; chain < kChains; ++chain) add(chain);
   }
   for (; left > 0; --left) add(0);
+  T* y = p.y + row;
   FDE_UNROLL
-  for (int j = 0; j < Packs; ++j) {
-    Pack<T> sum = load(p.bias + row + j * kLanes<T>);
-    FDE_UNROLL
-    for (int chain = kChains - 1; chain >= 0; --chain) sum += sums[chain][j];
-    store(p.y + row + j * kLanes<T>, sum);
-  }
+  for (int j = 0; j < Packs; ++j)
+    store(y + j * kLanes<T>, kChains == 2 ? sums[0][j] + sums[kChains - 1][j] : sums[0][j]);
 }
 
 template <int Half, class V, int... I>
@@ -112,6 +111,7 @@ template <class T>
 FDE_DEVICE void multiply(const Team&, const MatrixVector<T>& p) {
   constexpr int kWidth = kLanes<T>;
   if (p.lanes == 0) {
+    if (p.rows <= kWidth) return detail::add_columns<1>(p, 0);
     int row = 0;
     for (; row + 7 * kWidth < p.rows; row += 8 * kWidth) detail::add_columns<8>(p, row);
     for (; row + 3 * kWidth < p.rows; row += 4 * kWidth) detail::add_columns<4>(p, row);

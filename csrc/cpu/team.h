@@ -1,6 +1,9 @@
 // The CPU's team: one thread, whose vector lanes stand in for a GPU block's threads.
 #pragma once
 
+#include <cstdlib>
+#include <memory>
+
 #include "core/launch.h"
 #include "pack.h"
 #include "pack_math.h"
@@ -52,9 +55,11 @@ void launch(Call& call) {
   Geometry& geometry = job.geometry = job.kernel.geometry(call.limits);
   geometry.shared_bytes = round_up(geometry.shared_bytes, 64);
   geometry.scratch_bytes = round_up(geometry.scratch_bytes, 64);
-  if (const int64_t bytes = geometry.shared_bytes + geometry.scratch_bytes) {
-    job.memory = call.output<uint8_t>("scratch", geometry.tasks * bytes);
-  }
+  const size_t bytes = geometry.tasks * (geometry.shared_bytes + geometry.scratch_bytes);
+  const std::unique_ptr<void, void (*)(void*)> memory(
+      bytes ? std::aligned_alloc(64, bytes) : nullptr, std::free);
+  if (bytes && !memory) throw std::bad_alloc();
+  job.memory = static_cast<uint8_t*>(memory.get());
   auto run = [](const void* context, int64_t task, Crew& crew) {
     const Job& job = *static_cast<const Job*>(context);
     const Geometry& geometry = job.geometry;

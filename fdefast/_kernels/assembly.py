@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -284,7 +284,7 @@ class _Assembler:
     def _pack(self, matrix: Matrix) -> dict[str, int]:
         """Lay out a matrix for the loop that will multiply by it."""
         tiling, rows, columns = self.tiling, matrix.rows, matrix.columns
-        places = matrix.offset + np.arange(rows * columns)
+        places: Any = matrix.offset + np.arange(rows * columns)
         places = places.reshape(columns, rows).T if matrix.transposed else places.reshape(rows, -1)
         lanes = 0
         if tiling.tile > 1:
@@ -299,7 +299,7 @@ class _Assembler:
             # An odd number of lane groups puts the threads of a warp in different banks.
             stride = (_round_up(columns, lanes) // lanes | 1) * lanes
             table = self._store(places, rows, stride)
-        elif rows <= tiling.lanes and 8 * rows <= columns:
+        elif rows <= tiling.lanes and 12 * rows <= columns:
             lanes, stride = tiling.lanes, _round_up(columns, tiling.lanes)
             table = self._store(places, rows, stride)
         else:

@@ -7,7 +7,13 @@ import torch
 
 from .native import empty, launch
 from .program import Program, Wanted
-from .scheme import Steps, initial_gradients, refuse_second_derivative, scheme_arguments
+from .scheme import (
+    Steps,
+    direct_apply,
+    initial_gradients,
+    refuse_second_derivative,
+    scheme_arguments,
+)
 
 
 class Recorded(NamedTuple):
@@ -85,6 +91,9 @@ class _Solve(torch.autograd.Function):
         )
 
 
+_solve = direct_apply(_Solve)
+
+
 def solve_compiled(
     recorded: Recorded,
     steps: Steps,
@@ -96,4 +105,4 @@ def solve_compiled(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The states, (batch, steps + 1, ...), and the scheme's alarms. All tensors are contiguous."""
     settings = (recorded, steps, torch.is_grad_enabled(), progress)
-    return _Solve.apply(settings, y0, drift, alpha, inputs, *recorded.tensors)
+    return _solve(settings, y0, drift, alpha, inputs, *recorded.tensors)

@@ -27,7 +27,7 @@ def _compute(alpha: torch.Tensor, steps: int, h: float) -> tuple[torch.Tensor, .
 
 
 def _fake(alpha: torch.Tensor, steps: int, h: float) -> tuple[torch.Tensor, ...]:
-    value, slope, rates = _compute(torch.ones((), dtype=alpha.dtype, device="cpu"), steps, h)
+    value, _, rates = _compute(torch.ones((), dtype=alpha.dtype, device="cpu"), steps, h)
     rows = alpha.new_empty(*alpha.shape, *value.shape)
     return rows, torch.empty_like(rows), alpha.new_empty(rates.shape, dtype=torch.float64)
 

@@ -17,6 +17,7 @@ except ImportError as error:
 
 _FOLDER = Path(bindings.__file__).parent
 _DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8)  # as in launch.h
+_CPU = torch.device("cpu")
 _VECTOR_BYTES = {"avx512": 64, "avx2": 32, "neon": 16, "baseline": 16}
 
 
@@ -65,7 +66,8 @@ def _backend(name: str) -> Any:
 @functools.cache
 def _gpu(index: int) -> Processor:
     card = torch.cuda.get_device_properties(index)
-    return Processor(True, card.multi_processor_count, card.shared_memory_per_block_optin, 0)
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Processor(True, card.multi_processor_count, shared_bytes, 0)
 
 
 @functools.cache
@@ -78,10 +80,12 @@ def has_kernels(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def processor(device: torch.device) -> Processor:
-    if device.type == "cuda":
-        return _gpu(device.index)
+def _cpu() -> Processor:
     return Processor(False, torch.get_num_threads(), 0, _VECTOR_BYTES[instruction_set()])
+
+
+def processor(device: torch.device) -> Processor:
+    return _cpu() if device == _CPU else _gpu(device.index)
 
 
 def empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
@@ -98,13 +102,14 @@ def launch(kernel: str, like: torch.Tensor, /, **arguments: Any) -> dict[str, to
     The kernel's constructor names its arguments. Each tensor is checked there for dtype, device,
     contiguity and size. On CUDA the launch goes to torch's current stream and does not wait.
     """
-    return _run(kernel, like.dtype, like.device, arguments)
+    return run(kernel, like.dtype, like.device, arguments)
 
 
-def _run(
+def run(
     kernel: str, dtype: torch.dtype, device: torch.device, arguments: dict[str, Any]
 ) -> dict[str, torch.Tensor]:
-    if device.type == "cpu":
+    """`launch` for a caller that keeps its arguments from one launch to the next."""
+    if device == _CPU:
         cpu = _backend(instruction_set())
         return cpu.launch(kernel, dtype, device, 0, 0, torch.get_num_threads(), 0, arguments)
     index, gpu = device.index, _gpu(device.index)

@@ -1,13 +1,16 @@
 """What the two drivers of the compiled schemes share: a scheme's tables, and its gradients."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from .native import launch
 
 
-class Steps(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Steps:
     """`count` steps of size `h` from `t0`, each with `stages` evaluations of f."""
 
     t0: float
@@ -15,7 +18,7 @@ class Steps(NamedTuple):
     count: int
     stages: int
 
-    def index(self, evaluation: int) -> int:
+    def index(self, evaluation: Any) -> Any:
         """The point of the grid at which an evaluation takes place."""
         return (evaluation + self.stages - 1) // self.stages
 
@@ -45,8 +48,13 @@ def initial_gradients(
     totals: torch.Tensor, shape: torch.Size, needed: tuple[bool, ...]
 ) -> list[torch.Tensor | None]:
     """The gradients of y0, the drift and alpha. Autograd sums each down to its input's shape."""
-    planes = totals.view(3, *shape).unbind()
-    return [plane if wanted else None for plane, wanted in zip(planes, needed, strict=True)]
+    planes = totals.view(3, *shape)
+    return [planes[index] if wanted else None for index, wanted in enumerate(needed)]
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its look for torch.func transforms, which solve has done."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def refuse_second_derivative() -> None:

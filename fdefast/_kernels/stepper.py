@@ -1,15 +1,22 @@
 """The history sum step by step, for an f that is called from Python between the steps.
 
 Each evaluation is one light autograd node. All of them share one running sum, forward and backward,
-so memory is linear in the steps. A link from each node to the next makes autograd run them in order.
+so memory is linear in the steps. Each node takes the last one's result, whether or not f used it,
+which makes autograd run them all, and in order.
 """
 
 from typing import Any
 
 import torch
 
-from .native import empty, launch
-from .scheme import Steps, initial_gradients, refuse_second_derivative, scheme_arguments
+from . import native
+from .scheme import (
+    Steps,
+    direct_apply,
+    initial_gradients,
+    refuse_second_derivative,
+    scheme_arguments,
+)
 
 
 class _Shared:
@@ -17,74 +24,73 @@ class _Shared:
 
     def __init__(self, y0: torch.Tensor, alpha: torch.Tensor, steps: Steps) -> None:
         self.arguments = scheme_arguments(y0, alpha.detach(), steps) | {"columns": y0.numel()}
-        self.like = y0.detach().new_empty(()).expand(y0.shape)
+        self.dtype, self.device, self.shape = y0.dtype, y0.device, y0.shape
         self.keeps_values = alpha.requires_grad
-        self.forward: dict[str, torch.Tensor | None] = {}
-        self.backward: dict[str, torch.Tensor | None] = {}
+        self.forward = dict(self.arguments)
+        self._passes: dict[int, dict[str, Any]] = {}
+
+    def backward(self) -> dict[str, Any]:
+        """The arguments of the backward pass that is running, which may start at any node."""
+        task = torch._C._current_graph_task_id()
+        if task not in self._passes:
+            refuse_second_derivative()
+            self._passes[task] = dict(self.arguments)
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._passes.pop(task))
+        return self._passes[task]
 
 
 class _Advance(torch.autograd.Function):
-    """From the value of f to the next point. `before` is a link, or y0, the drift and alpha."""
+    """From the value of f to the next point. `before` is the last point, or y0, drift and alpha."""
 
     @staticmethod
-    def forward(
-        ctx: Any, shared: _Shared, evaluation: int, f: torch.Tensor, *before: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.shared, ctx.evaluation = shared, evaluation
+    def forward(ctx: Any, step: tuple[_Shared, int], f: torch.Tensor, *before: Any) -> torch.Tensor:
+        shared, evaluation = ctx.step = step
         ctx.set_materialize_grads(False)
         if shared.keeps_values:
             ctx.save_for_backward(f)
-        point = torch.empty_like(f)
-        shared.forward |= launch(
-            "scheme_step",
-            f,
-            f=f,
-            point=point,
-            evaluation=evaluation,
-            **shared.arguments,
-            **shared.forward,
-        )
-        return point, f.new_empty(0)
+        arguments, point = shared.forward, torch.empty_like(f)
+        arguments["f"], arguments["point"], arguments["evaluation"] = f, point, evaluation
+        arguments |= native.run("scheme_step", shared.dtype, shared.device, arguments)
+        arguments["f"] = arguments["point"] = None
+        return point
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None, link: torch.Tensor | None) -> Any:
-        refuse_second_derivative()
-        shared = ctx.shared
-        if link is None:  # this pass starts here, from a loss that f itself collected
-            shared.backward, link = {}, shared.like.new_empty(0)
-        f_gradient = shared.like.new_empty(shared.like.shape)
-        shared.backward |= launch(
-            "scheme_step_adjoint",
-            f_gradient,
-            f=ctx.saved_tensors[0] if shared.keeps_values else None,
-            point_gradient=None if gradient is None else gradient.contiguous(),
-            f_gradient=f_gradient,
-            evaluation=ctx.evaluation,
-            **shared.arguments,
-            **shared.backward,
-        )
-        if ctx.evaluation > 0:
-            return None, None, f_gradient, link
-        totals, shared.backward = shared.backward["totals"], {}
-        initial = initial_gradients(totals, shared.like.shape, ctx.needs_input_grad[3:])
-        return None, None, f_gradient, *initial
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        shared, evaluation = ctx.step
+        arguments = shared.backward()
+        if gradient is None:
+            f_gradient = torch.empty(shared.shape, dtype=shared.dtype, device=shared.device)
+        else:
+            gradient = gradient.contiguous()
+            f_gradient = torch.empty_like(gradient)
+        if shared.keeps_values:
+            (arguments["f"],) = ctx.saved_tensors
+        arguments["point_gradient"], arguments["f_gradient"] = gradient, f_gradient
+        arguments["evaluation"] = evaluation
+        arguments |= native.run("scheme_step_adjoint", shared.dtype, shared.device, arguments)
+        arguments["f_gradient"] = None  # or autograd would copy it
+        if evaluation > 0:
+            return None, f_gradient, None
+        initial = initial_gradients(arguments["totals"], shared.shape, ctx.needs_input_grad[2:])
+        return None, f_gradient, *initial
 
 
 class _Finish(torch.autograd.Function):
     """Hands out the states that the steps wrote, and their gradient to the steps."""
 
     @staticmethod
-    def forward(ctx: Any, shared: _Shared, y0: torch.Tensor, link: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, shared: _Shared, y0: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
         ctx.shared = shared
         states, shared.forward = shared.forward["states"], {}
-        assert states is not None
         return states.transpose(0, 1).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        refuse_second_derivative()
-        ctx.shared.backward = {"states_gradient": gradient.transpose(0, 1).contiguous()}
-        return None, gradient[:, 0], gradient.new_empty(0)
+        ctx.shared.backward()["states_gradient"] = gradient.transpose(0, 1).contiguous()
+        return None, gradient[:, 0], None
+
+
+_advance = direct_apply(_Advance)
 
 
 class Stepper:
@@ -93,27 +99,28 @@ class Stepper:
     def __init__(
         self, steps: Steps, y0: torch.Tensor, drift: torch.Tensor | None, alpha: torch.Tensor
     ) -> None:
-        self._shared = _Shared(y0, alpha, steps)
-        states = empty((steps.count + 1, *y0.shape), y0)
-        states[0] = y0.detach()
-        self._shared.forward = {"states": states, "y0": y0, "drift": drift}
-        self._y0, self._evaluation = y0, 0
+        self._shared, self._y0, self._evaluation = _Shared(y0, alpha, steps), y0, 0
         self._before: tuple[torch.Tensor | None, ...] = (y0, drift, alpha)
+        self._is_linked = False
+        states = native.empty((steps.count + 1, *y0.shape), y0)
+        states[0] = y0.detach()
+        self._shared.forward |= {"states": states, "y0": y0, "drift": drift}
 
     def advance(self, f: torch.Tensor) -> torch.Tensor:
-        point, link = _Advance.apply(self._shared, self._evaluation, f.contiguous(), *self._before)
+        if self._is_linked and self._before[0].grad_fn is None:  # type: ignore[union-attr]
+            raise ValueError("f must not call detach_ on y: use y.detach()")
+        point = _advance((self._shared, self._evaluation), f.contiguous(), *self._before)
         if self._evaluation == 0:
             del self._shared.forward["y0"], self._shared.forward["drift"]
         self._evaluation += 1
-        self._before = (link,)
+        self._before, self._is_linked = (point,), point.requires_grad
         return point
 
     def states_so_far(self) -> torch.Tensor:
-        states = self._shared.forward["states"]
-        assert states is not None
-        return states[: self._evaluation // self._shared.arguments["stages"] + 1].transpose(0, 1)
+        done = self._evaluation // self._shared.arguments["stages"]
+        return self._shared.forward["states"][: done + 1].transpose(0, 1)
 
-    def finish(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The states, (batch, steps + 1, ...), and the scheme's alarms."""
         alarms = self._shared.forward["alarms"]
         return _Finish.apply(self._shared, self._y0, *self._before), alarms

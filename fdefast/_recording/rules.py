@@ -1,4 +1,4 @@
-"""Torch's arithmetic in terms of the machine's ops. Each rule has its torch function's signature."""
+"""Torch's arithmetic in terms of the machine's ops. A rule has its torch function's signature."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from .._kernels.graph import Matrix
 from .symbols import Symbol
 from .trace import Unsupported
 
-RULES: dict[str, Callable[..., Any]] = {}
+RULES: dict[str, Any] = {}
 Dims = int | Sequence[int] | None
 Operand = Symbol | float
 
@@ -281,10 +281,9 @@ def batch_norm(
 ) -> Symbol:
     if training:
         raise Unsupported("it uses batch norm in training mode, which mixes the rows of the batch")
-    centre, variance, weight, bias = (
-        v and _per_channel(v, x) for v in (running_mean, running_var, weight, bias)
-    )
-    spread = sqrt(x.builder.symbol(variance).moved("expand", x.shape) + eps)
+    centre, variance = _per_channel(running_mean, x), _per_channel(running_var, x)
+    weight, bias = (v and _per_channel(v, x) for v in (weight, bias))
+    spread = sqrt(variance.moved("expand", x.shape) + eps)
     return _affine((x - centre) / spread, weight, bias)
 
 

@@ -21,7 +21,7 @@ class Unsupported(Exception):
 # An argument is written as a tuple that starts with one of these, or as itself if it is a plain
 # value. Traces are then hashable, and equal exactly when they mean the same program.
 TRACKED, CONSTANT, NUMBER, INDICES, SEQUENCE, SLICE, FLAG = range(7)
-_PLAIN = (int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+_PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 
 
 class Signature(NamedTuple):
@@ -54,9 +54,9 @@ class Trace(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
         if torch.compiler.is_compiling() or self.refusal or (kind := kind_of(func)) is Kind.QUERY:
-            return func(*args, **kwargs)
+            return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         try:
             call = self._before(func, kind, args, kwargs)
         except Unsupported as reason:
@@ -81,38 +81,38 @@ class Trace(TorchFunctionMode):
 
     def _refuse_if_kept(self, result: int) -> None:
         """A tensor that f stores, for a penalty say, would come from two evaluations only."""
-        self._tracked.append(torch.empty(0))  # one that nobody else holds, to compare with
-        # While C++ holds a tensor, it holds one reference to the Python object too.
-        counts = [sys.getrefcount(x) - (x._use_count() > 1) for x in self._tracked]
+        counts = _holders(self._tracked)
         if result >= 0:
             counts[result] -= 1
-        if max(counts) > counts[-1]:
+        if max(counts) > _UNHELD:
             self.refusal = self.refusal or "it keeps a tensor that depends on t, y or u"
         self._tracked.clear()
 
     def _before(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
         """The call as it goes into the trace; None where it involves constants alone."""
-        if kind is Kind.IMPURE or (kind is Kind.DROPOUT and _drops(*args, **kwargs)):
-            raise Unsupported(f"it calls {name_of(func)}, which must run at every evaluation")
-        tensors = _tensors_in((*args[:1],) if kind is Kind.LIKE else (*args, *kwargs.values()))
-        if kind is Kind.LIKE and name_of(func).startswith("new_"):
-            tensors = _tensors_in((*args[1:], *kwargs.values()))
-        target = kwargs.get("out") if kwargs else None
-        in_place = kind is Kind.IN_PLACE or (kwargs and kwargs.get("inplace"))
-        if self._names.keys().isdisjoint(map(id, tensors)):
-            for tensor in tensors:
-                self._note_captured(tensor)
-            if in_place or target is not None:
-                self._check_private(func, tensors[0] if in_place else target, self.constants)
-            return None
+        target = kwargs.get("out")
+        # Most calls are plain ones on a tracked tensor, and need none of these questions.
+        if kind is not Kind.PLAIN or not args or id(args[0]) not in self._names:
+            if kind is Kind.IMPURE or (kind is Kind.DROPOUT and _drops(*args, **kwargs)):
+                raise Unsupported(f"it calls {name_of(func)}, which must run at every evaluation")
+            tensors = _tensors_in(args[:1] if kind is Kind.LIKE else (*args, *kwargs.values()))
+            if kind is Kind.LIKE and name_of(func).startswith("new_"):
+                tensors = _tensors_in((*args[1:], *kwargs.values()))
+            in_place = kind is Kind.IN_PLACE or kwargs.get("inplace")
+            if self._names.keys().isdisjoint(map(id, tensors)):
+                for tensor in tensors:
+                    self._note_captured(tensor)
+                if in_place or target is not None:
+                    self._check_private(func, tensors[0] if in_place else target, self.constants)
+                return None
+            if in_place and id(tensors[0]) not in self._names:
+                self._start_tracking(func, tensors[0])
         if target is not None:
             raise Unsupported(f"it calls {name_of(func)} with out=")
         if torch.is_grad_enabled() != self._grad_enabled:
             raise Unsupported("it switches autograd on or off, or uses a custom autograd.Function")
-        if in_place and id(tensors[0]) not in self._names:
-            self._start_tracking(func, tensors[0])
         describe = self._describe
-        named = tuple([(key, describe(x, func)) for key, x in kwargs.items()])
+        named = tuple([(key, describe(x, func)) for key, x in kwargs.items()]) if kwargs else ()
         return func, tuple([describe(x, func) for x in args]), named
 
     def _after(self, call: Any, result: Any) -> None:
@@ -172,7 +172,7 @@ class Trace(TorchFunctionMode):
         name = self._constant_names.get(id(tensor))
         if name is None:
             ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-            if not ordinary or tensor.layout is not torch.strided or tensor.is_complex():
+            if not ordinary or tensor.layout is not torch.strided or tensor.dtype.is_complex:
                 raise Unsupported("it uses a sparse or complex tensor, or a subclass of Tensor")
             self._note_captured(tensor)
             name = self._constant_names[id(tensor)] = (CONSTANT, len(self.constants))
@@ -183,10 +183,12 @@ class Trace(TorchFunctionMode):
         if isinstance(x, torch.Tensor):
             if name := self._names.get(id(x)):
                 return name
-            if x.is_floating_point() or not name_of(func).endswith(_TAKE_INDICES):
+            if x.dtype.is_floating_point or not name_of(func).endswith(_TAKE_INDICES):
                 return self._constant(x)
             self._note_captured(x)
             return INDICES, tuple(x.flatten().tolist()), x.shape, x.dtype
+        if type(x) in _PLAIN:
+            return x
         if isinstance(x, np.generic):
             x = x.item()
         if isinstance(x, bool):  # True equals 1, but indexes differently
@@ -194,7 +196,7 @@ class Trace(TorchFunctionMode):
         if isinstance(x, float) and name_of(func) in _TAKE_ANY_NUMBER:
             self.numbers.append(x)
             return NUMBER, len(self.numbers) - 1
-        if isinstance(x, _PLAIN):
+        if isinstance(x, float | int):
             return x
         if isinstance(x, tuple | list):
             items = tuple([self._describe(item, func) for item in x])
@@ -207,6 +209,14 @@ class Trace(TorchFunctionMode):
 _TAKE_INDICES = ("item__", "index_select", "gather", "take_along_dim", "repeat_interleave")
 # A new value for one of these numbers needs no new program.
 _TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__"})
+
+
+def _holders(tensors: list[Any]) -> list[int]:
+    # While C++ holds a tensor, it holds one reference to the Python object too.
+    return [sys.getrefcount(x) - (x._use_count() > 1) for x in tensors]
+
+
+(_UNHELD,) = _holders([torch.empty(0)])
 
 
 def _drops(_: Any, p: float = 0.5, training: bool = True, train: bool = True, **__: Any) -> bool:

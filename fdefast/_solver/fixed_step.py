@@ -31,6 +31,7 @@ def states_on_grid(
     """The solution at every point of the grid, (batch, steps + 1, ...)."""
     run = _Run(problem, steps)
     stepper: type[Stepper | TorchStepper] = Stepper
+    refusal: str | None
     if _is_transformed():
         stepper, refusal = TorchStepper, "a torch.func transform or forward-mode autograd is active"
     elif not has_kernels(problem.y0.device):
@@ -44,7 +45,6 @@ def states_on_grid(
     note_path(refusal, native)
     with _progress_bar(steps.count) if progress else contextlib.nullcontext() as report:
         states, alarms = run.call_f(stepper, report) if refusal else run.compiled(report)
-    assert alarms is not None
     check_states(problem, steps, run.inputs, states, alarms)
     return states
 
@@ -64,6 +64,18 @@ def _progress_bar(total: int) -> Iterator[Progress]:
         bar.update(total - bar.n)
 
 
+def _evaluation_times(steps: Steps, like: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The `t` of every call of f, made many at a time."""
+    batch, evaluations = len(like), steps.count * steps.stages
+    device = "cpu" if like.is_mps else like.device  # which has no float64
+    for first in range(0, evaluations, 256):
+        chunk = torch.arange(first, min(first + 256, evaluations), device=device)
+        times = (steps.t0 + steps.h * steps.index(chunk).double()).to(like)
+        column = times[:, None].repeat(1, batch).view(-1, *[1] * (like.ndim - 1))
+        # Unlike split's, these pieces may each be changed in place.
+        yield from column.unsafe_split(batch)
+
+
 class _Run:
     def __init__(self, problem: Problem, steps: Steps) -> None:
         self.problem, self.steps = problem, steps
@@ -73,7 +85,7 @@ class _Run:
         self._values: list[torch.Tensor] = []  # of the evaluations that were recorded
 
     def record(self, forced: bool) -> str | None:
-        """Makes the first two evaluations. Returns why the rest cannot be compiled, if so."""
+        """Makes the first evaluation or two. Returns why the rest cannot be compiled, if so."""
         problem, steps, recorder = self.problem, self.steps, Recorder()
 
         def evaluate(arguments: list[torch.Tensor]) -> None:
@@ -82,12 +94,10 @@ class _Run:
         y0 = problem.y0
         u = [None, None] if self.inputs is None else self.inputs[:, :2].unbind(1)
         evaluate(problem.arguments(steps.t0, y0.clone(), u[0]))
-        if recorder.refusal:
-            return recorder.refusal
-        base = y0 if self.drift is None else y0 + self.drift
-        alpha = problem.alpha.to(y0.dtype)
-        weight = first_weight(alpha, steps.h)
-        evaluate(problem.arguments(steps.time(1), base.addcmul(weight, self._values[0]), u[1]))
+        if recorder.needs_second_call():
+            base = y0 if self.drift is None else y0 + self.drift
+            weight = first_weight(problem.alpha.to(y0.dtype), steps.h)
+            evaluate(problem.arguments(steps.time(1), base.addcmul(weight, self._values[0]), u[1]))
         recorded = recorder.recorded(y0)
         if isinstance(recorded, str):
             return recorded
@@ -97,7 +107,7 @@ class _Run:
         self._values.clear()
         return None
 
-    def compiled(self, report: Progress) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def compiled(self, report: Progress) -> tuple[torch.Tensor, torch.Tensor]:
         y0, alpha = self.problem.y0, self.problem.alpha
         return solve_compiled(
             self._recorded, self.steps, y0, self.drift, alpha, self.inputs, report
@@ -105,18 +115,21 @@ class _Run:
 
     def call_f(
         self, kind: type[Stepper | TorchStepper], report: Progress
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         problem, steps = self.problem, self.steps
         stepper = kind(steps, problem.y0, self.drift, problem.alpha)
-        inputs = None if self.inputs is None else self.inputs.unbind(1)
+        inputs = (
+            None if self.inputs is None else self.inputs.expand(len(problem.y0), -1, -1).unbind(1)
+        )
         point, evaluations = problem.y0.clone(), steps.count * steps.stages
-        for evaluation in range(evaluations):
+        for evaluation, time in enumerate(_evaluation_times(steps, point)):
             if evaluation < len(self._values):
                 value = self._values[evaluation]
+            elif inputs:
+                u = inputs[steps.index(evaluation)].clone()  # f may change it in place
+                value = problem.checked(problem.f(time, point, u))
             else:
-                index = steps.index(evaluation)
-                u = inputs[index] if inputs else None
-                value = problem.checked(problem.f(*problem.arguments(steps.time(index), point, u)))
+                value = problem.checked(problem.f(time, point))
             point = stepper.advance(value)
             if report:
                 report(evaluation / evaluations)

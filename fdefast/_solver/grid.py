@@ -16,12 +16,12 @@ MOST_STEPS = 50_000_000
 def make_steps(problem: Problem, h: float | None, stages: int) -> Steps:
     """Steps of `h`, or of the smallest spacing, that reach the last time."""
     times, eps = problem.times, problem.time_eps
-    t0, end = float(times[0, 0]), float(times[:, -1].max())
+    t0, end = times.item(0), max(times[:, -1].tolist())
     span, rounding = end - t0, 2 * eps * max(abs(t0), abs(end))
     source = "h"
     if h is None:
         even = Steps(t0, span / (times.shape[1] - 1), times.shape[1] - 1, stages)
-        if _is_grid(times, even, eps):
+        if _is_grid(problem, even, eps):
             return check_size(problem, even, "the spacing of t")
         h, source = float(np.diff(times).min()), "the smallest spacing of t"
     ratio = min(span / h, 1e300)
@@ -56,12 +56,12 @@ def check_size(problem: Problem, steps: Steps, source: str) -> Steps:
     )
 
 
-def _is_grid(times: Times, steps: Steps, eps: float) -> bool:
+def _is_grid(problem: Problem, steps: Steps, eps: float) -> bool:
     """Whether the times are the grid's points, but for their rounding."""
-    if times.shape != (1, steps.count + 1):
-        return False
-    tolerance = min(2 * eps * max(abs(steps.t0), abs(steps.time(steps.count))), steps.h / 4)
-    return bool(abs(times[0] - grid_times(steps)).max() <= tolerance)
+    times, end = problem.times, steps.time(steps.count)
+    tolerance = min(4 * eps * max(abs(steps.t0), abs(end)), steps.h / 4)
+    distance = max(problem.unevenness, abs(times.item(-1) - end))
+    return times.shape[1] == steps.count + 1 and distance <= tolerance
 
 
 def grid_times(steps: Steps) -> Times:
@@ -70,8 +70,8 @@ def grid_times(steps: Steps) -> Times:
 
 def times_are_grid(problem: Problem, steps: Steps) -> bool:
     """Whether interpolating would change nothing that the state's dtype can show."""
-    eps = problem.time_eps if problem.y0.dtype is torch.float32 else np.finfo(np.float64).eps
-    return _is_grid(problem.times, steps, float(eps))
+    eps = problem.time_eps if problem.y0.dtype is torch.float32 else math.ulp(1.0)
+    return _is_grid(problem, steps, eps)
 
 
 def interpolate(values: torch.Tensor, known: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

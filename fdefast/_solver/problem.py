@@ -1,7 +1,7 @@
 """Checks solve's arguments, once, and holds them in the form that the methods trust."""
 
+import functools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     f: Callable[..., object]  # takes u only where there are `samples`
     times: Times  # (1 or batch, times), all from the same start
     time_eps: float  # the relative rounding of the times as they were given
+    unevenness: float  # the farthest that a time is from an even grid; inf for times per sample
     y0: torch.Tensor  # (batch, ...), contiguous, in the working dtype
     dy0: torch.Tensor | None  # like y0; zero where the order is at most 1
     alpha: torch.Tensor  # broadcasts to y0
@@ -44,6 +45,10 @@ class Problem(NamedTuple):
                 f"f must return the shape of y, {tuple(y0.shape)}, not {tuple(value.shape)}"
             )
         return value if value.dtype is y0.dtype and value.device == y0.device else value.to(y0)
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # several times faster than `to`
 
 
 def can_read(tensor: torch.Tensor) -> bool:
@@ -96,9 +101,9 @@ def make_problem(
         raise ValueError(f"y0 is empty: its shape is {tuple(state.shape)}")
     if state.ndim < 2:
         state = state.reshape(1, -1)
-    state = state.to(_WORKING_DTYPES[dtype]).contiguous()
+    state = cast(state, _WORKING_DTYPES[dtype]).contiguous()
 
-    times, time_eps = _times(t, state.shape[0])
+    time_eps, times, unevenness = _times(t, state.shape[0])
     order, highest = _order(alpha, state)
     samples = None
     if dtype is not state.dtype:
@@ -108,10 +113,10 @@ def make_problem(
     elif u is not None:
         samples = _samples(u, state, times.shape[1])
     slope = _slope(dy0, state, order, highest)
-    return Problem(f, times, time_eps, state, slope, order, samples, dtype)
+    return Problem(f, times, time_eps, unevenness, state, slope, order, samples, dtype)
 
 
-def _times(t: Any, batch: int) -> tuple[Times, float]:
+def _times(t: Any, batch: int) -> tuple[float, Times, float]:
     t = as_real_tensor("t", t)
     if t.requires_grad and torch.is_grad_enabled():
         raise ValueError("t requires a gradient, which solve does not give: pass t.detach()")
@@ -128,11 +133,31 @@ def _times(t: Any, batch: int) -> tuple[Times, float]:
         )
     if shape[-1] < 2:
         raise ValueError("t must hold the initial time and at least one more")
-    t = plain(t).detach().to("cpu", torch.float64)
+    t = plain(t)
     if t.numel() != math.prod(shape):
         raise ValueError("t cannot be mapped over with vmap: give it as (batch, times)")
     with torch._C._DisableFuncTorch():
-        times = t.numpy().reshape(-1, shape[-1])
+        values = (t.double() if t.dtype is torch.bfloat16 else t).numpy(force=True)
+    # A training loop brings the same few times again and again.
+    check = _checked_times if values.size > 20_000 else _remembered_times
+    return eps, *check(values.tobytes(), values.dtype, shape[-1])
+
+
+def _checked_times(data: bytes, dtype: np.dtype[Any], count: int) -> tuple[Times, float]:
+    """The times as (1 or batch, count), and their unevenness."""
+    times = np.frombuffer(data, dtype).astype(np.float64).reshape(-1, count)
+    times.flags.writeable = False
+    if len(times) > 1 and (times == times[0]).all():
+        times = times[:1]
+    unevenness = math.inf
+    if (
+        len(times) == 1
+        and 0 < (spacing := (times.item(-1) - times.item(0)) / (count - 1)) < math.inf
+    ):
+        gaps = np.arange(count) * spacing - times[0] + times.item(0)
+        unevenness = np.abs(gaps, out=gaps).max().item()
+        if unevenness < spacing / 2:  # so they are finite and increasing
+            return times, unevenness
     increasing = times[:, 1:] > times[:, :-1]
     if not increasing.all() or not math.isfinite(float(times[:, -1].max()) - float(times[0, 0])):
         row, at = np.unravel_index(
@@ -142,12 +167,12 @@ def _times(t: Any, batch: int) -> tuple[Times, float]:
             f"t must be finite and strictly increasing, but {times[row, at + 1]} follows "
             f"{times[row, at]} at index {at + 1}"
         )
-    if len(times) > 1:
-        if (times[:, 0] != times[0, 0]).any():
-            raise ValueError("t must start at the same time in every row of the batch")
-        if (times == times[0]).all():
-            times = times[:1]
-    return times, eps
+    if (times[:, 0] != times[0, 0]).any():
+        raise ValueError("t must start at the same time in every row of the batch")
+    return times, unevenness
+
+
+_remembered_times = functools.lru_cache(maxsize=16)(_checked_times)
 
 
 def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
@@ -157,7 +182,7 @@ def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
 
 def _order(alpha: Any, y0: torch.Tensor) -> tuple[torch.Tensor, float]:
     """The order as a tensor on y0's device, and its largest value."""
-    if isinstance(alpha, numbers.Real):
+    if isinstance(alpha, float | int):
         lowest = highest = float(alpha)
         # Apple's GPUs have no float64.
         dtype = y0.dtype if y0.is_mps else torch.float64

@@ -9,7 +9,7 @@ import torch
 
 from .fixed_step import STAGES, states_on_grid
 from .grid import make_steps, states_at_times
-from .problem import make_problem, positive_number
+from .problem import cast, make_problem, positive_number
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -77,4 +77,4 @@ def solve(
     step = None if h is None else positive_number("h", h)
     steps = make_steps(problem, step, STAGES[method or "pece"])
     states = states_on_grid(problem, steps, native, progress)
-    return states_at_times(problem, states, steps).to(problem.dtype)
+    return cast(states_at_times(problem, states, steps), problem.dtype)

@@ -25,12 +25,12 @@ def check_states(
 ) -> None:
     if not can_read(alarms):
         return
-    is_mapped = plain(alarms).ndim > 1  # under vmap, f cannot be probed at a step of our choosing
-    if is_mapped:
+    if plain(alarms).ndim > 1:  # under vmap, f cannot be probed at a step of our choosing
         if not plain(alarms).isfinite().all():
             raise SolverError(f"the solution is not finite by the last time. {_REMEDY}.")
         return
-    latest = alarms[: problem.y0.numel()].max().item()
+    count = problem.y0.numel()
+    latest = alarms.tolist()[0] if count == 1 else alarms[:count].max().item()
     if math.isnan(latest):
         raise not_finite(problem, steps, states)
     if latest:

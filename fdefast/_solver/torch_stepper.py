@@ -42,7 +42,7 @@ class TorchStepper:
     def states_so_far(self) -> torch.Tensor:
         return torch.stack(self._states, 1)
 
-    def finish(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The states, and alarms as the kernels give them, but of the last step alone."""
         states = self.states_so_far()
         last = states[:, -1].detach()

@@ -1,0 +1,453 @@
+"""The compiled loop never gives another answer than calling f would."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from problems import F64, assert_all_close, learnt, mlp, solved
+from torch import nn
+
+import fdefast
+from fdefast._kernels import native as kernels
+
+
+class Parts:
+    """Tensors and modules for an f of three states to use."""
+
+    def __init__(self, batch, device):
+        self.net, self.timed = mlp(3, 7, 3).to(device), mlp(4, 9, 3).to(device)
+        self.k, self.v = learnt(0.7, device), learnt(torch.randn(3), device)
+        self.A, self.rows = learnt(torch.randn(3, 3), device), learnt(torch.randn(batch, 3), device)
+        self.graph = learnt(torch.randn(batch, batch) / batch, device)
+        self.index = torch.tensor([2, 0, 0], device=device)
+        self.mask = torch.tensor([True, False, True], device=device)
+        modules = (*self.net.parameters(), *self.timed.parameters())
+        self.tensors = [self.k, self.v, self.A, self.rows, self.graph, *modules]
+
+
+def lorenz(p, t, y):
+    x, v, z = y[:, 0], y[..., 1], y[:, -1]
+    return torch.stack([10 * p.k * (v - x), x * (2.8 - z) - v, x * v - 8 / 3 * z], dim=1) / 10
+
+
+def unpacked(p, t, y):
+    a, b, c = y.T
+    return torch.stack((b, -a * p.v[0], a * c)).T
+
+
+def filled(make):
+    def f(p, t, y):
+        out = make(y)
+        out[:, 0] = y[:, 1]
+        out[:, 1:] = -p.k * y[:, :2].sin()
+        return out
+
+    return f
+
+
+def added_in_place(p, t, y):
+    out = torch.zeros_like(y)
+    out[:, 0] += y[:, 1]
+    view = out[:, 1:]
+    view -= y[:, :2] * t
+    out[:, 2] = 0.5
+    return out
+
+
+def changes_its_arguments(p, t, y):
+    t *= 2
+    return y.mul_(-1).add_(t)
+
+
+def builds_a_matrix(p, t, y):
+    matrix = torch.zeros(3, 3, dtype=F64, device=y.device)
+    matrix[0, 1], matrix[2, 0] = p.k, -1.0
+    return y @ matrix
+
+
+def densely_connected(p, t, y):
+    features = [y]
+    for _ in range(2):
+        features.append(torch.cat(features, 1).sum(1, keepdim=True).tanh())
+    return torch.cat(features, 1)[:, 2:]
+
+
+COMPILED = {
+    "module": lambda p, t, y: p.net(y),
+    "time input": lambda p, t, y: p.timed(torch.cat([t, y], dim=-1)),
+    "expanded time": lambda p, t, y: p.timed(torch.cat((y, t * torch.ones_like(y[:, :1])), 1)),
+    "residual, tied": lambda p, t, y: p.net(y + p.net(y)) - y,
+    "lorenz": lorenz,
+    "unpacked": unpacked,
+    "unbind": lambda p, t, y: torch.stack([x * i for i, x in enumerate(y.unbind(-1))][::-1], -1),
+    "split": lambda p, t, y: torch.hstack(y.split([1, 2], 1)[::-1]),
+    "zeros_like": filled(torch.zeros_like),
+    "empty_like": filled(torch.empty_like),
+    "clone": filled(torch.clone),
+    "new_zeros": filled(lambda y: y.new_zeros(y.shape)),
+    "zeros": filled(lambda y: torch.zeros(y.size(0), 3, dtype=y.dtype, device=y.device)),
+    "empty": filled(lambda y: torch.empty(len(y), 3, dtype=y.dtype, device=y.device)),
+    "added in place": added_in_place,
+    "changes its arguments": changes_its_arguments,
+    "builds a matrix": builds_a_matrix,
+    "densely connected": densely_connected,
+    "identity": lambda p, t, y: y,
+    "constant": lambda p, t, y: p.rows,
+    "time alone": lambda p, t, y: (t**2).expand_as(y),
+    "derived constants": lambda p, t, y: -p.k.exp() * y + F.softplus(p.v) @ p.A,
+    "new constants": lambda p, t, y: y * y.new_tensor([1, -2, 3]) + torch.tensor(0.5) * np.float64(2),
+    "per row": lambda p, t, y: p.rows * y - p.rows[:, :1],
+    "matrices": lambda p, t, y: y @ p.A - y.mm(p.A.T) + (p.A @ y.T).t() + (y @ p.v)[:, None],
+    "column vectors": lambda p, t, y: (p.A @ y.unsqueeze(-1)).squeeze(-1) + torch.addmm(p.v, y, p.A),
+    "bmm": lambda p, t, y: torch.bmm(y[:, :, None] * p.A, y[:, :, None].sin()).flatten(1),
+    "einsum": lambda p, t, y: torch.einsum("ij,bj,bk->bi", p.A, y, y.cos()) / 5,
+    "cross": lambda p, t, y: torch.cross(y, y * p.v, dim=1),
+    "stencil": lambda p, t, y: y.roll(1, 1) - 2 * y + F.pad(y, (0, 1), value=0.3)[:, 1:] + y.flip(1),
+    "indices": lambda p, t, y: y[:, p.index] - y[:, [1, 1, 2]] + y.index_select(1, p.index),
+    "masks": lambda p, t, y: torch.where(p.mask, y, 1.0) + y.masked_fill(y < 0, 2) * p.mask,
+    "switch": lambda p, t, y: torch.where((t > 0.1) & ~(y >= 1) | (y == 5), -y, t) + (t <= 0.2).double(),
+    "where method": lambda p, t, y: y.where(y > 0, t),
+    "reductions": lambda p, t, y: y.mean(1, keepdim=True) - y * y.norm(dim=1)[:, None] + y.sum(-1).view(-1, 1),
+    "powers": lambda p, t, y: y**2 - y**3 / 9 + (1 + y * y) ** -0.7 + 2**y + t**p.k + y.abs() ** 1.5 + y**9.0 / 1e5,
+    "quotients": lambda p, t, y: 1 / (2 + y.cos()) - (1 - y) / (t + 1) + torch.add(y, t, alpha=2),
+    "extremes": lambda p, t, y: torch.max(y, p.v) + torch.minimum(y, t) + y.clamp(-0.5, 0.5) + y.clamp(min=p.k),
+    "detach": lambda p, t, y: y.detach() * y - y.data * p.k,
+    "layer norm": lambda p, t, y: F.layer_norm(y, (3,), p.v, p.v) + y.softmax(-1),
+    "batch norm, eval": lambda p, t, y: F.batch_norm(y, p.v.detach(), p.v.detach().exp(), p.v),
+    "dropout, eval": lambda p, t, y: F.dropout(y, 0.5, training=False) + F.dropout(y, 0.0),
+    "no-op casts": lambda p, t, y: y.double().to(y.device).contiguous() * p.v.to(y),
+}  # fmt: skip
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class ReversedView(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
+def without_grad(p, t, y):
+    with torch.no_grad():
+        scale = y.cos()
+    return scale * y
+
+
+def hooked(p, t, y):
+    h = y * p.k
+    h.register_hook(lambda gradient: 2 * gradient)
+    return h
+
+
+def by_autograd(p, t, y):
+    return -torch.autograd.grad((y**4).sum() / 4, y, create_graph=True)[0]
+
+
+def through_a_view_of_a_buffer(p, t, y):
+    out = torch.zeros(y.shape, dtype=F64, device=y.device)
+    out[:, 0].add_(y[:, 1] * (t[:, 0] > 0.1))
+    return out
+
+
+def detached_then_changed(p, t, y):
+    h = y * 2
+    old = h.detach()
+    h += 1
+    return old
+
+
+def autocast_inside(p, t, y):
+    with torch.autocast(y.device.type, torch.bfloat16):
+        return F.linear(y.float(), p.A.float())
+
+
+CALLED = {
+    "branch": lambda p, t, y: -y if t[0] < 0.1 else y,
+    "item": lambda p, t, y: y * t[0].item(),
+    "math": lambda p, t, y: y * math.sin(t[0]),
+    "numpy": lambda p, t, y: y * torch.from_numpy(np.cos(t.cpu().numpy())).to(y),
+    "no_grad": without_grad,
+    "custom function": lambda p, t, y: Reversed.apply(y) * p.k,
+    "custom view": lambda p, t, y: ReversedView.apply(y) * p.k,
+    "tensor hook": hooked,
+    "autograd": by_autograd,
+    "dropout": lambda p, t, y: F.dropout(y, 0.3),
+    "dropout of weights": lambda p, t, y: y @ F.dropout(p.A, 1e-3),
+    "noise": lambda p, t, y: torch.randn_like(y) / 100 - y,
+    "rare noise": lambda p, t, y: y * (torch.rand(()) < 0.9),
+    "batch norm": lambda p, t, y: F.batch_norm(y, None, None, training=True),
+    "graph": lambda p, t, y: p.graph @ y,
+    "batch mean": lambda p, t, y: y.mean(0) - y,
+    "first row": lambda p, t, y: y * y[0],
+    "rows reversed": lambda p, t, y: y.flip(0),
+    "unknown op": lambda p, t, y: torch.special.bessel_j0(t) * y,
+    "mask": lambda p, t, y: y * y[y > 0].sum() / 9,
+    "other dtype": lambda p, t, y: y.float().sin(),
+    "autocast": autocast_inside,
+    "sparse": lambda p, t, y: torch.sparse.mm(p.A.detach().to_sparse(), y.T).T,
+    "view of a buffer": through_a_view_of_a_buffer,
+    "detached, then changed": detached_then_changed,
+    "rounded division": lambda p, t, y: torch.div(y, 0.3, rounding_mode="floor") / 9,
+    "largest": lambda p, t, y: y - y.max(1, keepdim=True).values,
+}
+
+
+def assert_same_as_calling(make_f, y0, tensors, compiled, tolerance=1e-11):
+    results = []
+    for native in (False, None, None):  # the second recording may lean on the first
+        torch.manual_seed(1)
+        random.seed(1)
+        results.append(solved(make_f(), y0, tensors, native=native))
+        if native is None:
+            assert fdefast.last_path().compiled is compiled, fdefast.last_path()
+            assert_all_close(results[-1], results[0], tolerance)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 21])
+@pytest.mark.parametrize("name", COMPILED)
+def test_ordinary_code_is_compiled(device, name, batch):
+    p, y0 = Parts(batch, device), torch.randn(batch, 3, dtype=F64, device=device) / 2
+    assert_same_as_calling(lambda: lambda t, y: COMPILED[name](p, t, y), y0, p.tensors, True)
+
+
+@pytest.mark.parametrize("name", CALLED)
+def test_other_code_is_called(device, name):
+    p, y0 = Parts(3, device), torch.randn(3, 3, dtype=F64, device=device) / 2
+    tolerance = 1e-6 if name in ("other dtype", "autocast") else 1e-11
+    assert_same_as_calling(
+        lambda: lambda t, y: CALLED[name](p, t, y), y0, p.tensors, False, tolerance
+    )
+    with pytest.raises(ValueError, match="native=True"):
+        solved(lambda t, y: CALLED[name](p, t, y), y0, native=True)
+
+
+def test_the_reason_names_the_op_in_the_way():
+    with pytest.raises(ValueError, match="bessel_j0"):
+        solved(lambda t, y: torch.special.bessel_j0(y), torch.ones(1), native=True)
+
+
+def test_one_trajectory_may_be_indexed_as_a_vector():
+    A = learnt(torch.randn(3, 3))
+
+    def f(t, y):
+        return (A @ y[0] - y.mean() * t[0, 0] + torch.stack([y[0, 1], y[0][2], y.norm()]))[None]
+
+    assert_same_as_calling(lambda: f, torch.randn(1, 3, dtype=F64), [A], True)
+
+
+def test_autograd_inside_f_equals_the_derivative_written_out():
+    y0 = torch.randn(2, 3, dtype=F64) / 2
+    assert_all_close(
+        solved(lambda t, y: by_autograd(None, t, y), y0), solved(lambda t, y: -(y**3), y0)
+    )
+
+
+FUNCTIONS = [
+    *(nn.ReLU(), nn.ReLU(inplace=True), nn.LeakyReLU(0.2), nn.ELU(), nn.ELU(0.5), nn.SELU()),
+    *(nn.CELU(2.0), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Softplus(), nn.Tanh()),
+    *(nn.Softplus(2, 5), nn.Sigmoid(), nn.LogSigmoid(), nn.Softsign(), nn.Tanhshrink()),
+    *(nn.Hardtanh(), nn.ReLU6(), nn.Hardswish(), torch.sin, torch.cos, torch.erf, torch.abs),
+    *(torch.exp, torch.expm1, torch.sinh, torch.cosh, torch.floor, torch.ceil, torch.sign),
+    *(torch.square, torch.exp2, torch.special.expit, torch.tan),
+]
+OF_POSITIVES = [
+    torch.log,
+    torch.log1p,
+    torch.log2,
+    torch.log10,
+    torch.sqrt,
+    torch.rsqrt,
+    torch.reciprocal,
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize(
+    "function", FUNCTIONS + OF_POSITIVES, ids=lambda x: getattr(x, "__name__", str(x))
+)
+def test_functions_and_their_slopes_equal_torchs(monkeypatch, device, function, dtype):
+    x = torch.cat([torch.logspace(-12, 1.4, 300, dtype=F64), torch.tensor([1.0, 6.0])])
+    x = x if function in OF_POSITIVES else torch.cat([x, -x, torch.zeros(1)])
+    x = learnt(x.to(dtype), device, dtype)
+    exact = function(x.double() + 0)
+    (exact_slope,) = torch.autograd.grad(exact.sum(), x)
+    for isa in kernels.instruction_sets() if device.type == "cpu" else [None]:
+        monkeypatch.setattr(kernels, "instruction_set", lambda isa=isa: isa)
+        # One Euler step of 1 from 0, with a steady input, gives f itself.
+        options = {"method": "euler", "u": x.expand(2, -1), "native": True}
+        y = fdefast.solve(lambda t, y, u: function(u), [0, 1], 0 * x.detach(), 1, **options)[0, 1]
+        (slope,) = torch.autograd.grad(y.sum(), x)
+        eps = torch.finfo(dtype).eps
+        torch.testing.assert_close(y.double(), exact, rtol=30 * eps, atol=10 * eps)
+        torch.testing.assert_close(slope, exact_slope, rtol=50 * eps, atol=50 * eps)
+
+
+def test_modules_as_people_set_them_up(device):
+    first, second = nn.Linear(3, 3), nn.Linear(3, 3, bias=False)
+    second.weight = first.weight
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(3, 8))
+    frozen = nn.Linear(4, 3).requires_grad_(False)
+    layers = (
+        first,
+        nn.PReLU(3),
+        second,
+        nn.LayerNorm(3),
+        normed,
+        nn.GLU(),
+        nn.Dropout().eval(),
+        frozen,
+    )
+    net = nn.Sequential(*layers).to(device, F64)
+    first.register_forward_hook(lambda module, inputs, output: output * 2)
+    tensors = [x for x in net.parameters() if x.requires_grad]
+    y0 = torch.randn(5, 3, dtype=F64, device=device)
+    assert_same_as_calling(lambda: lambda t, y: net(y), y0, tensors, True)
+
+
+def test_weights_changed_or_replaced_between_solves_are_seen():
+    net, y0 = mlp(3, 4, 3), torch.randn(2, 3, dtype=F64)
+    changes = [
+        lambda: net[0].weight.data.mul_(2),
+        lambda: setattr(net[2], "weight", nn.Parameter(torch.randn(3, 4, dtype=F64))),
+        lambda: net[0].bias.requires_grad_(False),
+        lambda: net.__setitem__(1, nn.ReLU()),
+    ]
+    for change in changes:
+        solved(lambda t, y: net(y), y0, native=True)
+        change()
+        tensors = [x for x in net.parameters() if x.requires_grad]
+        results = [solved(lambda t, y: net(y), y0, tensors, native=n) for n in (True, False)]
+        assert_all_close(*results)
+
+
+def test_a_backward_hook_on_a_module_takes_effect():
+    net = mlp(3, 4, 3)
+    net[0].register_full_backward_hook(lambda module, gradients, _: (gradients[0] * 3,))
+    assert_same_as_calling(
+        lambda: lambda t, y: net(y), torch.randn(2, 3, dtype=F64), list(net.parameters()), False
+    )
+
+
+def counting():
+    count = itertools.count()
+    return lambda t, y: -y * (1 + next(count) * 1e-9)
+
+
+def counting_in_a_tensor():
+    count = torch.zeros(())
+
+    def f(t, y):
+        count.data.add_(1)
+        return -y * count / 40
+
+    return f
+
+
+def counting_into_new_tensors():
+    count = itertools.count()
+    return lambda t, y: -y * torch.tensor(next(count) / 40)
+
+
+def remembering():
+    last = [0]
+
+    def f(t, y):
+        value, last[0] = last[0] - y, y / 2
+        return value
+
+    return f
+
+
+def scripted():
+    with pytest.warns(DeprecationWarning) if torch.__version__ >= "2.10" else torch.enable_grad():
+        hidden = torch.jit.trace(torch.sin, torch.ones(1))
+    return lambda t, y: 2 * hidden(y * t) + t
+
+
+def python_noise():
+    return lambda t, y: -y * random.random()
+
+
+@pytest.mark.parametrize(
+    "make_f",
+    [
+        counting,
+        counting_in_a_tensor,
+        counting_into_new_tensors,
+        remembering,
+        scripted,
+        python_noise,
+    ],
+)
+def test_state_and_hidden_code_make_f_be_called(make_f):
+    assert_same_as_calling(make_f, torch.ones(2, 3, dtype=F64), [], False)
+
+
+def test_a_new_number_needs_no_new_program():
+    from fdefast._recording.translate import translate
+
+    solved(lambda t, y: -0.5 * y.sin(), torch.ones(1))
+    before = translate.cache_info().misses
+    results = [solved(lambda t, y: -0.75 * y.sin(), torch.ones(1), native=n) for n in (True, False)]
+    assert translate.cache_info().misses == before
+    assert_all_close(*results, 1e-6)
+
+
+def test_a_huge_network_is_left_to_torch_where_that_is_faster(device):
+    net, before = mlp(2, 2000, 2000, 2).to(device), torch.get_num_threads()
+    torch.set_num_threads(8)
+    try:
+        with torch.no_grad():
+            fdefast.solve(
+                lambda t, y: net(y), [0, 1], torch.ones(2, dtype=F64, device=device), 1, 0.5
+            )
+    finally:
+        torch.set_num_threads(before)
+    assert "faster" in fdefast.last_path().reason
+
+
+STEPS = [
+    lambda p, t, a, b: a * b.tanh(),
+    lambda p, t, a, b: a - b * p.k,
+    lambda p, t, a, b: p.net(a) + t,
+    lambda p, t, a, b: torch.cat([a[:, 1:], b[:, :1]], 1),
+    lambda p, t, a, b: a.sum(1, keepdim=True).sin() * p.v,
+    lambda p, t, a, b: torch.where(a > b, a.sigmoid(), p.rows),
+    lambda p, t, a, b: (a @ p.A).relu(),
+    lambda p, t, a, b: (a[:, :, None] * b[:, None]).cos().mean(1),
+    lambda p, t, a, b: p.net(torch.stack([a, b], 1))[:, 1] + a.detach(),
+    lambda p, t, a, b: (a.T.contiguous() * 0.5).T.clone().sub_(b),
+    lambda p, t, a, b: (a * a + 1) ** 0.3,
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_randomly_composed_functions_agree_with_the_plain_call(device, seed):
+    choose = random.Random(seed)
+    batch, recipe = choose.choice([1, 2, 9, 33, 600]), []
+    for count in range(1, choose.randint(2, 12)):
+        recipe.append(
+            (choose.choice(STEPS), max(0, count - choose.randint(1, 2)), choose.randrange(count))
+        )
+    p = Parts(batch, device)
+
+    def f(t, y):
+        values = [y]
+        for step, a, b in recipe:
+            values.append(step(p, t, values[a], values[b]))
+        return values[-1].tanh()
+
+    y0 = torch.randn(3, batch, dtype=F64, device=device).T
+    assert_same_as_calling(lambda: f, y0, p.tensors, True)
