@@ -71,7 +71,7 @@ class CalledField final : public Field, public ReverseField {
   int64_t index_ = 0;
 };
 
-// A program with the samples of its input. Its arguments' names start with `prefix`.
+// A program with the samples of its input.
 template <class T>
 struct DrivenProgram {
   TiledProgram<T> program;
@@ -80,13 +80,14 @@ struct DrivenProgram {
   const T* samples;  // (1 or batch, knots, inputs)
   Arena arena{0};
 
-  DrivenProgram(Call& call, const std::string& prefix)
-      : program(call, prefix),
+  DrivenProgram(Call& call, bool second)
+      : program(call, second),
         knot_count(call.integer("knot_count")),
         row_stride(call.integer("input_rows") > 1 ? knot_count * program.input_width : 0),
         knots(call.array<double>("knots", knot_count)),
-        samples(call.array<T>((prefix + "inputs").c_str(), (program.batch - 1) * row_stride +
-                                                               knot_count * program.input_width)) {
+        samples(
+            call.array<T>(second ? "second_inputs" : "inputs",
+                          (program.batch - 1) * row_stride + knot_count * program.input_width)) {
     program.claim(arena);
   }
 };

@@ -157,9 +157,9 @@ struct Sensitivities {
   // A link is (source, parameter, weight). The sources are the gradients of the pool's matrices,
   // then those of the program's constants.
   void run_recorded(Call& call) const {
-    const DrivenProgram<double> forward(call, "");
+    const DrivenProgram<double> forward(call, false);
     std::optional<DrivenProgram<double>> backward;
-    if (directions) backward.emplace(call, "reverse_");
+    if (directions) backward.emplace(call, true);
     const double* links = call.array<double>("links", 3 * link_count);
     const int pool = call.integer("gradient_count"), width = plan.width;
     const size_t n = round_up(width, kWide);

@@ -47,7 +47,7 @@ struct Tiles {
   int64_t batch, size, count, tasks;
 
   Tiles(Call& call, const Plan& plan) : batch(plan.batch) {
-    if (!plan.called) driven.emplace(call, "");
+    if (!plan.called) driven.emplace(call, false);
     size = driven ? driven->program.tile : batch;
     count = ceil_div(batch, size);
     // Only the calling thread can call back.
@@ -92,7 +92,7 @@ struct Solve {
     const Solve self(call);
     const Plan& plan = self.plan;
     std::optional<DrivenProgram<T>> nudged;
-    if (self.nudges && !plan.called) nudged.emplace(call, "nudged_");
+    if (self.nudges && !plan.called) nudged.emplace(call, true);
     std::vector<Tape<T>> tapes(self.tiles.count);
     const bool done = run_guarded(call, self.tiles.tasks, [&](int64_t task, Crew& crew) {
       const Nodes& nodes = plan.method.nodes;

@@ -91,11 +91,11 @@ struct Layout {
 template <class T>
 class TiledProgram : public Layout {
  public:
-  // The names of its arguments start with `prefix`.
-  explicit TiledProgram(Call& call, const std::string& prefix = "")
-      : Layout(read_layout(call, prefix + "layout")),
-        code_(call.array<int32_t>((prefix + "code").c_str(), code_size)),
-        matrices_(call.array<T>((prefix + "numbers").c_str(),
+  // A launch may have a second program.
+  explicit TiledProgram(Call& call, bool second = false)
+      : Layout(read_layout(call, second ? "second_layout" : "layout")),
+        code_(call.array<int32_t>(second ? "second_code" : "code", code_size)),
+        matrices_(call.array<T>(second ? "second_numbers" : "numbers",
                                 matrix_count + int64_t(constant_rows) * constant_width)) {}
 
   // In order of how much each gains from being shared.
@@ -146,10 +146,9 @@ class TiledProgram : public Layout {
   }
 
  private:
-  static Layout read_layout(Call& call, const std::string& name) {
+  static Layout read_layout(Call& call, const char* name) {
     Layout layout;
-    call.integers(name.c_str(), reinterpret_cast<int32_t*>(&layout),
-                  sizeof(Layout) / sizeof(int32_t));
+    call.integers(name, reinterpret_cast<int32_t*>(&layout), sizeof(Layout) / sizeof(int32_t));
     return layout;
   }
 

@@ -75,10 +75,14 @@ class Direction:
         self.places = torch.from_numpy(assembly.places).to(device, torch.int32)
         self.learnt_places = torch.from_numpy(assembly.learnt_places).to(device)
 
-    def arguments(self, pool: torch.Tensor, prefix: str = "") -> dict[str, Any]:
+    def arguments(self, pool: torch.Tensor, second: bool = False) -> dict[str, Any]:
         """What TiledProgram reads."""
-        numbers = pool.index_select(0, self.places)
-        return {f"{prefix}layout": self.layout, f"{prefix}code": self.code, f"{prefix}numbers": numbers}
+        numbers, prefix = pool.index_select(0, self.places), "second_" if second else ""
+        return {
+            f"{prefix}layout": self.layout,
+            f"{prefix}code": self.code,
+            f"{prefix}numbers": numbers,
+        }
 
 
 class Executable:
@@ -108,6 +112,12 @@ class Executable:
         self.forward = Direction(assemble(graph, chosen, saved=saved), device)
         self.literals = tuple(graph.literals)
         self.pool_size = graph.pool_size + len(self.literals)
+
+    @functools.cached_property
+    def learnt_mask(self) -> torch.Tensor:
+        """For each place in the pool, whether it gets a gradient."""
+        sizes = [*self.sizes, self.pool_size - sum(self.sizes)]
+        return torch.from_numpy(np.repeat([*self.learnt, False], sizes))
 
     def pool(
         self, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...], like: torch.Tensor

@@ -66,7 +66,7 @@ def _trace(
         arguments = problem.arguments(time, point, u)
         del point
         value = problem.checked(recorder.call(f, arguments))
-        if recorder.refusal:
+        if index == 0 and not recorder.needs_second_call():
             break
     return recorder.recorded(y), value
 
@@ -83,7 +83,9 @@ def _record(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Tens
         recorded, value = _trace(plan, problem.f, y0)
         if isinstance(recorded, str):
             refusal = recorded
-        elif not native and recorded.program.loses_to_torch(torch.empty(0, dtype=y0.dtype, device="cpu")):
+        elif not native and recorded.program.loses_to_torch(
+            torch.empty(0, dtype=y0.dtype, device="cpu")
+        ):
             refusal = "it is so large that torch's own kernels are faster"
         else:
             return recorded, value
@@ -170,8 +172,8 @@ class _Solver:
             self.callbacks.prepare_nudged(share, samples)
             return {"nudges": nudges}
         moved = pool.addcmul(nudge(pool, share), self.executable.learnt_mask)
-        program = self.executable.forward.arguments(moved, "nudged_")
-        return {"nudges": nudges, "nudged_inputs": samples, **program}
+        program = self.executable.forward.arguments(moved, second=True)
+        return {"nudges": nudges, "second_inputs": samples, **program}
 
     def _attach(
         self, states: torch.Tensor, made: Arrays, pool: torch.Tensor | None, of_order: bool

@@ -32,7 +32,7 @@ def states_on_grid(
     run = _Run(problem, steps)
     stepper: type[Stepper | TorchStepper] = Stepper
     refusal: str | None
-    if _is_transformed():
+    if is_transformed():
         stepper, refusal = TorchStepper, "a torch.func transform or forward-mode autograd is active"
     elif not has_kernels(problem.y0.device):
         stepper, refusal = TorchStepper, f"this build has no kernels for {problem.y0.device}"
@@ -43,23 +43,23 @@ def states_on_grid(
     else:
         refusal = run.record(forced=bool(native))
     note_path(refusal, native)
-    with _progress_bar(steps.count) if progress else contextlib.nullcontext() as report:
+    with progress_bar(steps.count, "step") if progress else contextlib.nullcontext() as report:
         states, alarms = run.call_f(stepper, report) if refusal else run.compiled(report)
     check_states(problem, steps, run.inputs, states, alarms)
     return states
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
 
 
 @contextlib.contextmanager
-def _progress_bar(total: int) -> Iterator[Progress]:
+def progress_bar(total: int, unit: str) -> Iterator[Progress]:
     from tqdm.auto import tqdm
 
-    with tqdm(total=total, desc="solve", unit="step") as bar:
+    with tqdm(total=total, desc="solve", unit=unit) as bar:
         yield lambda done: bar.update(max(0, int(done * total) - bar.n))
         bar.update(total - bar.n)
 

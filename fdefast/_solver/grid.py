@@ -33,7 +33,7 @@ def make_steps(problem: Problem, h: float | None, stages: int) -> Steps:
 
 
 @functools.cache
-def _memory_of(device: torch.device) -> float:
+def memory_of(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -47,7 +47,7 @@ def check_size(problem: Problem, steps: Steps, source: str) -> Steps:
     )
     if steps.count > MOST_STEPS:
         excess = f"the limit is {MOST_STEPS:,}"
-    elif needed > _memory_of(y0.device):
+    elif needed > memory_of(y0.device):
         excess = f"they need {needed / 1e9:,.0f} GB, more than {y0.device} has"
     else:
         return steps

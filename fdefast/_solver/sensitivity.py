@@ -103,7 +103,11 @@ class Sensitivity:
             first, moved = self._compiled, values * 1.0625 + 0.03125
             pool = self._record(moved)[1]
             expected = first.pool + first.slopes @ (moved - values)
-            if pool is None or len(pool) != len(expected) or not np.allclose(pool.detach().numpy(), expected, 1e-12, 1e-300):
+            if (
+                pool is None
+                or len(pool) != len(expected)
+                or not np.allclose(pool.detach().numpy(), expected, 1e-12, 1e-300)
+            ):
                 self._compiled = first._replace(is_affine=False)
 
     @property
@@ -202,12 +206,14 @@ class Sensitivity:
     def _program_arguments(self, at: _Compiled, values: Array, jacobian: bool) -> dict[str, Any]:
         # An entry that is a parameter must come out as just that, whatever it was recorded at.
         pool = torch.from_numpy(
-            at.pool if at.values is values else (at.pool - at.slopes @ at.values) + at.slopes @ values
+            at.pool
+            if at.values is values
+            else (at.pool - at.slopes @ at.values) + at.slopes @ values
         )
         arguments = at.executable.forward.arguments(pool)
         if jacobian:
-            arguments |= at.executable.backward.arguments(pool, "reverse_")
-        arguments.update(called=False, inputs=self._inputs, reverse_inputs=self._inputs)
+            arguments |= at.executable.backward.arguments(pool, second=True)
+        arguments.update(called=False, inputs=self._inputs, second_inputs=self._inputs)
         arguments.update(links=at.links, link_count=len(at.links), gradient_count=len(pool))
         return arguments
 

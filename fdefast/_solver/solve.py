@@ -7,10 +7,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .collocation import states_by_collocation
 from .fixed_step import STAGES, states_on_grid
 from .grid import make_steps, states_at_times
+from .plan import IMPLICIT_STAGES, make_control
 from .problem import cast, make_problem, positive_number
 
+METHODS = ("adaptive", *STAGES, *IMPLICIT_STAGES)
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -37,8 +40,12 @@ def solve(
     h: float | torch.Tensor | None = None,
     *,
     method: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     u: Any = None,
     dy0: Any = None,
+    breakpoints: Any = None,
+    max_step: float | None = None,
     dtype: torch.dtype | None = None,
     native: bool | None = None,
     progress: bool = False,
@@ -51,13 +58,22 @@ def solve(
             each.
         t: Increasing output times, even or not: (times,), or (batch, times) from one start.
         y0: (batch, ...); a 1-D `y0` is a batch of one. It sets the device and the default dtype.
-        alpha: The order, in (0, 2]: a number, or a tensor that broadcasts to `y0`.
-        h: The step. Outputs between steps are interpolated linearly. By default it is the smallest
-            spacing of `t`.
-        method: "pece", the default, or "euler".
+        alpha: The order, in (0, 2]: a number, or a tensor that broadcasts to `y0`. Or a callable,
+            elementwise in `t`, with values in (0, 1].
+        h: A fixed step. Outputs between steps are interpolated linearly. A fixed-step method without
+            `h` takes the smallest spacing of `t`.
+        method: "adaptive", the default without `h`, chooses its own steps and is stable on stiff
+            problems. With fixed steps, "pece" (the default) and "euler" are explicit, "trapezoid"
+            and "l1" (the default for a callable `alpha`) implicit.
+        rtol, atol: The adaptive method's error is within `rtol` of each component's largest
+            magnitude, plus `atol`. By default `rtol` is 1e-4 in float32 and 1e-8 in float64, and
+            `atol` is 0.
         u: An input: samples at `t`, interpolated linearly, or a callable from (batch, 1) times to
             (batch, inputs).
         dy0: The initial slope, needed where `alpha` is above 1.
+        breakpoints: Times at which `f` jumps, for the adaptive method.
+        max_step: A cap on the adaptive step. Without it or `breakpoints`, a pulse in `f` that is
+            narrower than a twentieth of the span may be missed.
         dtype: Of the state and the result.
         native: None runs `f` inside the compiled loop where that is safe, False always calls it,
             and True demands the compiled loop. `last_path()` tells which ran.
@@ -67,14 +83,40 @@ def solve(
         (batch, times, ...), differentiable in `y0`, `dy0`, `alpha`, `u` and every tensor in `f`.
 
     Raises:
-        SolverError: The solution became unstable or not finite.
+        SolverError: The solution blew up or became unstable, or the tolerance cannot be met.
     """
-    if method is not None and (not isinstance(method, str) or method not in STAGES):
-        raise ValueError(f"method must be one of {list(STAGES)}, not {method!r}")
+    order = alpha if callable(alpha) else None
+    control = {"rtol": rtol, "atol": atol, "breakpoints": breakpoints, "max_step": max_step}
+    method = _method(method, h is not None, order is not None, control)
     if native not in (None, True, False):
         raise TypeError(f"native must be None, True or False, not {native!r}")
-    problem = make_problem(f, t, y0, alpha, u, dy0, dtype)
+    problem = make_problem(f, t, y0, alpha if order is None else 1.0, u, dy0, dtype)
     step = None if h is None else positive_number("h", h)
-    steps = make_steps(problem, step, STAGES[method or "pece"])
-    states = states_on_grid(problem, steps, native, progress)
-    return cast(states_at_times(problem, states, steps), problem.dtype)
+    if method in STAGES:
+        steps = make_steps(problem, step, STAGES[method])
+        states = states_at_times(problem, states_on_grid(problem, steps, native, progress), steps)
+    elif method in IMPLICIT_STAGES:
+        steps = make_steps(problem, step, IMPLICIT_STAGES[method])
+        states = states_by_collocation(problem, order, steps, native, progress)
+    else:
+        wanted = make_control(problem, **control)
+        states = states_by_collocation(problem, order, wanted, native, progress)
+    return cast(states, problem.dtype)
+
+
+def _method(method: object, has_h: bool, varies: bool, control: dict[str, Any]) -> str:
+    if method is None:
+        method = "adaptive" if not has_h else "l1" if varies else "pece"
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"method must be one of {list(METHODS)}, not {method!r}")
+    if varies and method not in ("adaptive", "l1"):
+        raise ValueError(f"a callable alpha needs method 'adaptive' or 'l1', not {method!r}")
+    if method == "adaptive" and has_h:
+        raise ValueError("method 'adaptive' chooses its own steps: drop h, or pass it as max_step")
+    given = [name for name, value in control.items() if value is not None]
+    if method != "adaptive" and given:
+        raise ValueError(
+            f"{given[0]} is for method 'adaptive', but {method!r} takes fixed steps: "
+            f"drop {given[0]}, or h and method"
+        )
+    return method
