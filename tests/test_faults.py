@@ -132,6 +132,11 @@ def _chain(t, y, u):
         (lambda t, y, u: y.flip(1) * y.new_tensor([1e-6, -1e7]), 0.9, [1e-6, 0.0]),
         (_chain, 0.9, [1.0] + [0.0] * 300),
         (lambda t, y, u: 0 * y, 0.5, [0.0]),
+        (
+            lambda t, y, u: y.new_tensor([1, 0]) - y.new_tensor([0, 1]) * (y.sign() + 0.3),
+            0.9,
+            [1.0, 0.0],
+        ),
     ],
     ids=[
         "noisy",
@@ -144,6 +149,7 @@ def _chain(t, y, u):
         "units",
         "front",
         "zero",
+        "stuck",
     ],
 )
 def test_rough_but_stable_problems_raise_no_alarm(device, native, method, f, alpha, y0):

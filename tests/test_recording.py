@@ -112,7 +112,7 @@ COMPILED = {
     "switch": lambda p, t, y: torch.where((t > 0.1) & ~(y >= 1) | (y == 5), -y, t) + (t <= 0.2).double(),
     "where method": lambda p, t, y: y.where(y > 0, t),
     "reductions": lambda p, t, y: y.mean(1, keepdim=True) - y * y.norm(dim=1)[:, None] + y.sum(-1).view(-1, 1),
-    "powers": lambda p, t, y: y**2 - y**3 / 9 + (1 + y * y) ** -0.7 + 2**y + t**p.k + y.abs() ** 1.5 + y**9.0 / 1e5,
+    "powers": lambda p, t, y: (y**2 - y**3 + (1 + y * y) ** -0.7 + 2**y + t**p.k + y.abs() ** 1.5 + y**9.0 / 1e5) / 9,
     "quotients": lambda p, t, y: 1 / (2 + y.cos()) - (1 - y) / (t + 1) + torch.add(y, t, alpha=2),
     "extremes": lambda p, t, y: torch.max(y, p.v) + torch.minimum(y, t) + y.clamp(-0.5, 0.5) + y.clamp(min=p.k),
     "detach": lambda p, t, y: y.detach() * y - y.data * p.k,
@@ -427,7 +427,7 @@ STEPS = [
     lambda p, t, a, b: torch.where(a > b, a.sigmoid(), p.rows),
     lambda p, t, a, b: (a @ p.A).relu(),
     lambda p, t, a, b: (a[:, :, None] * b[:, None]).cos().mean(1),
-    lambda p, t, a, b: p.net(torch.stack([a, b], 1))[:, 1] + a.detach(),
+    lambda p, t, a, b: p.net(torch.stack([a, b], 1))[:, 1] + a,
     lambda p, t, a, b: (a.T.contiguous() * 0.5).T.clone().sub_(b),
     lambda p, t, a, b: (a * a + 1) ** 0.3,
 ]

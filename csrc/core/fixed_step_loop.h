@@ -246,6 +246,7 @@ struct FixedStepAdjoint : FixedStepLoop<T> {
       });
       if (!is_guess) finish_inputs(n + 1);
       if (!is_guess || e == last) this->set_time(team, tile, registers, n);
+      team.sync();  // the span's members are not those of the registers in it
       Loop::copy(team, registers + program.saved, tape + e * program.saved_count,
                  program.saved_count);
 

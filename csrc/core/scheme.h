@@ -94,8 +94,9 @@ class Scheme : public SchemeMemory<T, Stages, false, 8, 0> {
 
   // What there is to know after the last step. kAlarm is 0 if all was calm, NaN if the state is not
   // finite, or else the latest step that looked unstable; kAlarmJump leads from that step's state
-  // to the guess at it. kPeak is the largest magnitude.
-  static constexpr int kFindings = 3;
+  // to the guess at it. kPeak is the largest magnitude, and kRoughSteps the length of the last
+  // rough run.
+  static constexpr int kFindings = 4;
   FDE_DEVICE V finding(int which) const { return get(which); }
 
  private:

@@ -36,7 +36,7 @@ def check_states(
     if latest:
         step = min(int(latest), steps.count)
         with torch.no_grad():
-            _probe(problem, steps, inputs, states[:, : step + 1], alarms.view(3, *problem.y0.shape))
+            _probe(problem, steps, inputs, states[:, : step + 1], alarms.view(4, *problem.y0.shape))
 
 
 def not_finite(problem: Problem, steps: Steps, states: torch.Tensor) -> Exception:
@@ -46,9 +46,9 @@ def not_finite(problem: Problem, steps: Steps, states: torch.Tensor) -> Exceptio
     finite = states.isfinite().flatten(2).all(2).all(0)
     time = steps.time(int(finite.sum()) - 1)
     return SolverError(
-        f"the solution is not finite after t = {time:.6g}. Either the step h = {steps.h:.3g} is too "
-        f"long for a stiff problem, or the true solution blows up, or f gives NaN there. {_REMEDY}; "
-        "if the time stays the same, the cause is in f.",
+        f"the solution is not finite after t = {time:.6g}. Either the step h = {steps.h:.3g} is "
+        "too long for a stiff problem, or the true solution blows up, or f gives NaN there. "
+        f"{_REMEDY}; if the time stays the same, the cause is in f.",
         time,
     )
 
@@ -68,7 +68,8 @@ def _probe(
     # At a gain of 1, a mode D^a y = -k y is on the edge of the scheme's stability region.
     share = 1 / (alpha + 1) if steps.stages == 2 else (1 - alpha / 2).clamp(min=0.5)
     weight = (first_weight(alpha, steps.h) * share).to(y)
-    _, jump, peaks = alarms
+    _, jump, peaks, rough_steps = alarms
+    axes = tuple(range(1, y.ndim))
     scale = torch.maximum(peaks, jump.abs()).clamp(min=torch.finfo(y.dtype).tiny)
 
     def f(point: torch.Tensor) -> torch.Tensor:
@@ -79,22 +80,30 @@ def _probe(
         return problem.checked(value).detach()
 
     def size(v: torch.Tensor) -> torch.Tensor:
-        return (v / scale).abs().amax(tuple(range(1, v.ndim)), keepdim=True)
+        return (v / scale).abs().amax(axes, keepdim=True)
 
-    centre, disturbance, gains = f(y), jump, []
-    for _ in range(4):
-        response = weight * (f(y + disturbance) - centre)
-        gains.append(size(response) / size(disturbance))
-        agrees = (response * jump / scale / scale).sum(tuple(range(1, y.ndim)), keepdim=True) >= 0
-        scaled = torch.where(agrees, response, -response) / gains[-1]
-        disturbance = scaled.nan_to_num(0, 0, 0)
-    gain = (gains[-1] * gains[-2]).sqrt().nan_to_num(0).flatten()  # a pair cancels mixed units
+    def gain_along(direction: torch.Tensor) -> torch.Tensor:
+        """Over two rounds, which cancels the mixed units of an oscillator."""
+        response = weight * (f(y + direction) - centre)
+        first = size(response) / size(direction)
+        agrees = (response * direction / scale / scale).sum(axes, keepdim=True) >= 0
+        again = (torch.where(agrees, response, -response) / first).nan_to_num(0, 0, 0)
+        second = size(weight * (f(y + again) - centre)) / size(again)
+        return (first * second).sqrt().nan_to_num(0).flatten()
+
+    centre = f(y)
+    gain = torch.maximum(gain_along(jump), gain_along(-jump))
     if not (gain > 0.4).any():
         return
-    # Oscillating modes leave the region sooner; then the growth itself is the evidence.
-    earlier = states[:, : max(step - 16, 0) + 1].abs().amax(1).flatten(1).amax(1)
-    exploded = (peaks.flatten(1).amax(1) > 30 * earlier) & (earlier > 0)
-    unstable = (gain > 0.9) | ((gain > 0.4) & exploded)
+    # Where the gain holds up for a larger disturbance, errors grow without bound. Oscillating modes
+    # leave the stability region at a lower gain, so for them the growth itself is the evidence.
+    lasting_gain = torch.minimum(gain, gain_along(8 * jump))
+    largest, earlier = peaks.amax(axes), states[:, : max(step - 16, 0) + 1].abs().flatten(1).amax(1)
+    exploded = (largest > 30 * earlier) & (earlier > 0)
+    # Otherwise f saturates or jumps. That counts if it keeps the solution swinging widely.
+    persists = (rough_steps.amax(axes) > 7) | (step < steps.count)
+    swings = persists & (jump.abs().amax(axes) > 0.1 * largest)
+    unstable = (lasting_gain > 0.9) | ((lasting_gain > 0.4) & exploded) | ((gain > 0.9) & swings)
     if unstable.any():
         time = steps.time(step)
         safe = steps.h * (0.3 / gain[unstable].max().item()) ** (1 / alpha.min().item())

@@ -49,5 +49,12 @@ class TorchStepper:
         jump = self._guess.detach() - last
         peaks = states.detach().abs().amax(1)
         rough = jump.abs() > 0.1 * peaks
-        alarms = torch.stack([rough * self._steps.count + (last - last), rough * jump, peaks])
+        alarms = torch.stack(
+            [
+                rough * self._steps.count + (last - last),
+                rough * jump,
+                peaks,
+                rough * self._steps.count,
+            ]
+        )
         return states, alarms.flatten()

@@ -25,11 +25,12 @@ class SanitizerReport(Exception):
     pass
 
 
-def build(sanitizer, cache, csrc=CSRC, kernels="*"):
+def build(sanitizer, cache, csrc=CSRC, kernels=("*",)):
     """The emulator's executable. Objects are kept in `cache` under a hash of what they include."""
     flags = [COMPILER, "-std=c++17", "-O1", "-g1", "-pthread", f"-fsanitize={sanitizer}"]
     flags += ["-fno-sanitize-recover=all", *(f"-I{path}" for path in (csrc, csrc / "cuda", HERE))]
-    sources = [HERE / "main.cpp", csrc / "core/registry.cpp", *csrc.glob(f"kernels/{kernels}.cpp")]
+    sources = [HERE / "main.cpp", csrc / "core/registry.cpp"]
+    sources += [path for name in kernels for path in sorted(csrc.glob(f"kernels/{name}.cpp"))]
 
     def made(command, identity):
         target = cache / hashlib.sha1(sanitizer.encode() + identity).hexdigest()

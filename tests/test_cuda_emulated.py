@@ -1,0 +1,116 @@
+"""The CUDA kernel bodies on CPU threads, with real barriers, under the sanitizers."""
+
+import shutil
+
+import emulator
+import pytest
+import torch
+from problems import F64, assert_all_close, learnt, mlp, solved
+
+import fdefast
+from fdefast._kernels import program
+
+pytestmark = pytest.mark.skipif(not emulator.COMPILER, reason="no C++ compiler")
+H100 = (132, 227 * 1024)  # multiprocessors, and the shared memory of a block
+
+
+@pytest.fixture(scope="module")
+def cache(request, tmp_path_factory):
+    kept = getattr(request.config, "cache", None)
+    return kept.mkdir("emulator") if kept else tmp_path_factory.mktemp("emulator")
+
+
+@pytest.fixture(scope="module", params=["address,undefined", "thread"])
+def executable(request, cache):
+    return emulator.build(request.param, cache)
+
+
+def assert_agrees_with_the_cpu(work, executable, card=H100, dtype=F64):
+    """`work(dtype)` gives a list of tensors. The reference is the CPU back end in float64."""
+    torch.manual_seed(0)
+    expected = work(F64)
+    torch.manual_seed(0)
+    with emulator.emulated_gpu(executable, *card):
+        assert_all_close(work(dtype), expected, 1e-11 if dtype is F64 else 2e-5)
+
+
+def solve_of(widths, batch, steps=3, orders=False, **options):
+    """A solve whose f has every kind of instruction, and every kind of gradient."""
+
+    def work(dtype):
+        def random(*shape):
+            return learnt(torch.randn(shape, dtype=F64), dtype=dtype)
+
+        net = mlp(widths[0] + 3, *widths[1:]).to(dtype)
+        y0, rate, u = random(batch, widths[0]), random(batch, 1), random(batch, steps + 1, 2)
+        alpha = 0.5 + torch.rand(batch, widths[0], dtype=F64) / 2 if orders else 0.7
+
+        def f(t, y, u):
+            return net(torch.cat([t, y, u], 1)) - rate * y.sum(1, keepdim=True).sin() * y
+
+        return solved(f, y0, [rate, u, *net.parameters()], alpha, steps, u=u, **options)
+
+    return work
+
+
+SOLVES = {
+    "a warp for each trajectory": (solve_of((1, 10, 1), 3, 35, native=True), H100, F64),
+    "a block for each trajectory": (solve_of((3, 67, 37, 3), 1, native=True), H100, torch.float32),
+    "ragged tiles": (solve_of((5, 19, 5), 13, native=True, orders=True), (1, H100[1]), F64),
+    "a thread for each trajectory": (
+        solve_of((2, 5, 2), 109, method="euler", native=True),
+        (1, H100[1]),
+        F64,
+    ),
+    "little shared memory": (solve_of((33, 9, 33), 9, 2, native=True), (1, 4096), torch.float32),
+    "called": (solve_of((7, 5, 7), 19, 18, native=False, orders=True), H100, F64),
+    "called, euler": (
+        solve_of((7, 5, 7), 43, 4, native=False, method="euler"),
+        (1, H100[1]),
+        torch.float32,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SOLVES)
+def test_solves(executable, name):
+    work, card, dtype = SOLVES[name]
+    assert_agrees_with_the_cpu(work, executable, card, dtype)
+
+
+def test_a_solve_that_keeps_no_tape(monkeypatch, executable):
+    monkeypatch.setattr(program, "_TAPE_BYTES", {False: 0, True: 0})
+    assert_agrees_with_the_cpu(solve_of((4, 11, 4), 7, native=True), executable, (1, H100[1]))
+
+
+def test_mittag_leffler(executable):
+    def work(dtype):
+        z, alpha = learnt(4 * torch.randn(71)), learnt(0.5 + torch.rand(71))
+        value = fdefast.mittag_leffler(z, alpha) + fdefast.mittag_leffler(1j * z, 0.8).real
+        return [value.detach(), *torch.autograd.grad(value.sum(), [z, alpha])]
+
+    assert_agrees_with_the_cpu(work, executable)
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "file", "right", "wrong", "report"),
+    [
+        ("thread", "core/machine.h", "if (next->barrier) team.sync();", "", "data race"),
+        (
+            "address",
+            "cuda/team.h",
+            "index < count; index += size",
+            "index <= count; index += size",
+            "overflow",
+        ),
+    ],
+    ids=["a removed barrier", "an index off by one"],
+)
+def test_a_planted_fault_is_caught(tmp_path, cache, sanitizer, file, right, wrong, report):
+    csrc = shutil.copytree(emulator.CSRC, tmp_path / "csrc")
+    text = (csrc / file).read_text()
+    assert text.count(right) == 1
+    (csrc / file).write_text(text.replace(right, wrong))
+    faulty = emulator.build(sanitizer, cache, csrc, ["history_tables", "fixed_step_loop"])
+    with pytest.raises(emulator.SanitizerReport, match=report):
+        assert_agrees_with_the_cpu(solve_of((3, 37, 3), 1, native=True), faulty)
