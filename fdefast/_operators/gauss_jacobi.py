@@ -1,0 +1,45 @@
+"""Gauss-Jacobi rules on [-1, 1]."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fdefast._kernels.gauss_jacobi import LARGEST_EXPONENT, beta_rules
+from fdefast._operators.arguments import moved, node_count, real_tensor, require_all
+
+
+def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    """The nodes `x` and weights `w` of the n-point Gauss-Jacobi rule.
+
+        sum_j w[j] f(x[j]) = int_{-1}^{1} (1 - x)^a (1 + x)^b f(x) dx
+
+    for every polynomial `f` of degree below `2 n`, as `scipy.special.roots_jacobi`.
+
+    Args:
+        n: the number of nodes, at most 4,096.
+        a, b: exponents in (-1, 100]. Numbers, arrays or tensors that broadcast together.
+
+    Returns:
+        `x`, ascending, and `w`, both `(..., n)` and differentiable once in `a` and `b`. They have
+        the dtype and device of the tensors among `a` and `b`, and are float64 where there is none.
+    """
+    n = node_count("n", n)
+    dtypes = [x.dtype for x in (a, b) if isinstance(x, Tensor) and x.is_floating_point()]
+    dtype = torch.promote_types(dtypes[0], dtypes[-1]) if dtypes else torch.float64
+    a, b = real_tensor("a", a), real_tensor("b", b)
+    for name, exponent in (("a", a), ("b", b)):
+        valid = (exponent > -1) & (exponent <= LARGEST_EXPONENT)
+        require_all(valid, exponent, f"{name} must be in (-1, {LARGEST_EXPONENT}]")
+    device = b.device if a.is_cpu else a.device
+    p, q = moved(b, device, torch.float64) + 1, moved(a, device, torch.float64) + 1
+    try:
+        p, q = torch.broadcast_tensors(p, q)
+    except RuntimeError:
+        raise ValueError(
+            f"a and b must broadcast together, got shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        ) from None
+    nodes, weights = (x.view(*p.shape, n) for x in beta_rules(p.flatten(), q.flatten(), n))
+    mass = torch.exp((p + q - 1) * math.log(2) + p.lgamma() + q.lgamma() - (p + q).lgamma())
+    return (2 * nodes - 1).to(dtype), (mass[..., None] * weights).to(dtype)

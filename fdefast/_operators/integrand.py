@@ -1,0 +1,121 @@
+"""A user's function, seen along one of its inputs, and the intervals that it is integrated over."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fdefast._kernels.quadrature import place_nodes
+from fdefast._operators.arguments import is_readable
+
+
+def rows_per_call(device: torch.device) -> int:
+    """Bounds the memory of one call of the function. A CPU gains from staying in its cache."""
+    return 2**15 if device.type == "cpu" else 2**21
+
+
+class Intervals(NamedTuple):
+    """Segments parallel to one input axis, by the rows of inputs at their ends."""
+
+    first: Tensor  # (count, inputs)
+    last: Tensor
+    length: Tensor  # (count,)
+
+    def take(self, index: Tensor | slice) -> "Intervals":
+        return Intervals(self.first[index], self.last[index], self.length[index])
+
+    def before_end(self, share: Tensor | float, fractions: Tensor) -> Tensor:
+        """Rows that go back from the end by `fractions` of `share` of each interval."""
+        return place_nodes(self.last, (self.first - self.last) * share, fractions)
+
+
+class Integrand:
+    """Maps rows of inputs to rows of outputs, and to their integer derivatives along `axis`."""
+
+    def __init__(self, fn: Callable[[Tensor], Tensor], axis: int, takes_rows: bool, rows: Tensor):
+        self._fn, self._takes_rows, self.axis = fn, takes_rows, axis
+        # One call shows the shape of a result, and whether fn holds tensors that want gradients.
+        sample = self._call(rows[:2].detach().clone())
+        self.shape, self._is_trainable = sample.shape[1:], sample.requires_grad
+
+    def __call__(self, rows: Tensor, derivative: int) -> Tensor:
+        """(..., inputs) to (..., outputs)."""
+        return self.derivatives(rows, derivative)[-1]
+
+    def derivatives(self, rows: Tensor, highest: int) -> list[Tensor]:
+        flat = rows.flatten(0, -2)
+        if highest == 0:
+            results = [self._outputs(flat)]
+        elif torch._C._are_functorch_transforms_active():
+            results = self._by_transforms(flat, highest)
+        else:
+            results = self._by_autograd(flat, highest)
+        return [result.reshape(*rows.shape[:-1], self.shape.numel()) for result in results]
+
+    def _call(self, rows: Tensor) -> Tensor:
+        given = rows if self._takes_rows else rows.squeeze(1)
+        result = self._fn(given)
+        if not isinstance(result, Tensor):
+            raise TypeError(f"fn must return a tensor, got {type(result).__name__}")
+        if result.is_complex():
+            raise TypeError("fn must be real: treat its real and imaginary parts as two outputs")
+        if result.shape[:1] != rows.shape[:1]:
+            raise ValueError(
+                f"fn must return one result for each point, but it mapped shape "
+                f"{tuple(given.shape)} to {tuple(result.shape)}"
+            )
+        return result.to(rows.dtype)
+
+    def _outputs(self, rows: Tensor) -> Tensor:
+        return self._call(rows).reshape(len(rows), self.shape.numel())
+
+    def _by_transforms(self, rows: Tensor, highest: int) -> list[Tensor]:
+        if highest == 0:
+            return [self._outputs(rows)]
+        direction = torch.zeros_like(rows)
+        direction[:, self.axis] = 1
+        lower, slopes, *_ = torch.func.jvp(
+            lambda x: self._by_transforms(x, highest - 1), (rows.contiguous(),), (direction,)
+        )
+        return [*lower, slopes[-1]]
+
+    def _by_autograd(self, rows: Tensor, highest: int) -> list[Tensor]:
+        if torch.autograd.forward_ad.unpack_dual(rows).tangent is not None:
+            raise NotImplementedError("use torch.func.jvp for forward-mode derivatives")
+        keep = torch.is_grad_enabled() and (self._is_trainable or rows.requires_grad)
+        with torch.inference_mode(False), torch.enable_grad():
+            if not (keep and rows.requires_grad):
+                rows = (rows.clone() if rows.is_inference() else rows.detach()).requires_grad_()
+            results = [self._outputs(rows)]
+            for order in range(1, highest + 1):
+                slope = self._slope(results[-1], rows, keep or order < highest)
+                if slope is None and order == 1:
+                    _require_constant(results[0])
+                results.append(torch.zeros_like(results[0]) if slope is None else slope)
+        return results if keep else [result.detach() for result in results]
+
+    def _slope(self, outputs: Tensor, rows: Tensor, keep: bool) -> Tensor | None:
+        """None where the outputs do not depend on the rows."""
+        if not outputs.requires_grad:
+            return None
+        several = outputs.shape[1] > 1
+        seed = torch.ones_like(outputs, requires_grad=several)
+        (pulled,) = torch.autograd.grad(
+            outputs, rows, seed, create_graph=keep or several, allow_unused=True
+        )
+        if pulled is None:
+            return None
+        slope = pulled if pulled.shape[1] == 1 else pulled[:, self.axis, None]
+        if not several:
+            return slope
+        # The pull-back is linear in its seed, so one more pass gives every output's slope.
+        return torch.autograd.grad(slope.sum(), seed, create_graph=keep, materialize_grads=True)[0]
+
+
+def _require_constant(outputs: Tensor) -> None:
+    if is_readable(outputs) and (outputs != outputs[:1]).any():
+        raise ValueError(
+            "fn varies, but autograd cannot follow it from its input: write it in torch "
+            "operations, without detach(), or use fdefast.sampled on its values"
+        )
