@@ -9,51 +9,67 @@
 
 namespace fdefast {
 
-// Cuts `width` columns into tasks, and gives each team member kPacks packs of a task at a time.
+// Cuts `width` columns into tiles, one for each task. A team member keeps its packs of a tile at
+// hand while the rows stream past: in registers on the GPU, and in the first cache on the CPU,
+// whose prefetcher needs long runs.
 template <class T>
 struct Columns {
-  static constexpr int kPacks = 4, kThreads = 128;
+  static constexpr int kPacks = Team::kOnGpu ? 4 : 8192 / sizeof(Pack<T>), kThreads = 128;
   static constexpr int kMembers = Team::kOnGpu ? kThreads : 1, kGroup = Team::kOnGpu ? 32 : 1;
   static constexpr int kStride = kMembers * kLanes<T>, kTile = kPacks * kStride;
-  static constexpr int kPerTask = Team::kOnGpu ? kTile : 4096;
 
   int64_t rows, width;
 
   explicit Columns(Call& call) : rows(call.integer("nodes")), width(call.integer("width")) {
     require(rows > 0 && width > 0, "nodes or width out of range");
   }
-  FDE_INLINE int64_t tasks() const { return ceil_div(width, kPerTask); }
+  FDE_INLINE int64_t tiles() const { return ceil_div(width, kTile); }
   // A sum along a row is left in this many parts, which the caller adds.
-  FDE_INLINE int64_t parts() const { return tasks() * (kMembers / kGroup); }
+  FDE_INLINE int64_t parts() const { return tiles() * (kMembers / kGroup); }
+
+  // One pack of a tile. It reads as zero past the last column.
+  struct Slot {
+    int64_t column, count;
+
+    FDE_DEVICE Pack<T> read(const T* row) const {
+      return count > 0 ? load(row + column, count) : Pack<T>{};
+    }
+    FDE_DEVICE void write(T* row, Pack<T> value) const {
+      if (count > 0) store(row + column, value, count);
+    }
+  };
 
   struct Tile {
     int64_t first, left;  // this member's first column, and the columns from there on
     int64_t part;
-    bool opens_part;
 
-    // Zero past the last column.
-    FDE_DEVICE Pack<T> read(const T* row, int i) const {
-      return left > i * kStride ? load(row + first + i * kStride, left - i * kStride) : Pack<T>{};
-    }
-    FDE_DEVICE void write(T* row, int i, Pack<T> value) const {
-      if (left > i * kStride) store(row + first + i * kStride, value, left - i * kStride);
-    }
-    // Adds the terms of a warp, or of a vector, to its part of a sum. All members must call it.
-    template <class AnyTeam>
-    FDE_DEVICE void add(const AnyTeam& team, T* total, Pack<T> terms) const {
-      T sum = sum_lanes(terms);
-      if constexpr (AnyTeam::kOnGpu) sum = team.sum_over(kGroup, sum);
-      if (team.rank % kGroup == 0) *total = opens_part ? sum : *total + sum;
+    // Calls body(i, slot) for this member's packs.
+    template <class F>
+    FDE_DEVICE void each(F body) const {
+      if constexpr (Team::kOnGpu) {
+        FDE_UNROLL
+        for (int i = 0; i < kPacks; ++i) body(i, Slot{first + i * kStride, left - i * kStride});
+      } else {
+        const int full = int(lesser<int64_t>(kPacks, left / kStride));
+        for (int i = 0; i < full; ++i) body(i, Slot{first + i * kStride, kStride});
+        if (full < kPacks && left > full * kStride) {
+          body(full, Slot{first + full * kStride, left % kStride});
+        }
+      }
     }
   };
 
-  template <class F>
-  FDE_DEVICE void each_tile(const Team& team, int64_t task, F body) const {
-    const int64_t begin = task * kPerTask, end = lesser(width, begin + kPerTask);
-    const int64_t part = task * (kMembers / kGroup) + team.rank / kGroup;
-    for (int64_t first = begin; first < end; first += kTile) {
-      body(Tile{first + team.rank, width - first - team.rank, part, first == begin});
-    }
+  FDE_DEVICE Tile tile(const Team& team, int64_t index) const {
+    const int64_t first = index * kTile + team.rank;
+    return {first, width - first, index * (kMembers / kGroup) + team.rank / kGroup};
+  }
+
+  // Writes the sum of the terms of a warp, or of a vector. All members must call it.
+  template <class AnyTeam>
+  FDE_DEVICE static void write_part(const AnyTeam& team, T* part, Pack<T> terms) {
+    T sum = sum_lanes(terms);
+    if constexpr (AnyTeam::kOnGpu) sum = team.sum_over(kGroup, sum);
+    if (team.rank % kGroup == 0) *part = sum;
   }
 };
 
@@ -72,20 +88,17 @@ struct PlaceNodes {
         fractions(call.array<T>("fractions", columns.rows)),
         placed(call.output<T>("placed", columns.rows * columns.width)) {}
 
-  Geometry geometry(const Limits&) const { return {columns.tasks(), columns.kThreads}; }
+  Geometry geometry(const Limits&) const { return {columns.tiles(), columns.kThreads}; }
 
   FDE_DEVICE void operator()(Team& team) const {
-    columns.each_tile(team, team.task, [&](const auto tile) {
-      Pack<T> from[kPacks], by[kPacks];
-      FDE_UNROLL
-      for (int i = 0; i < kPacks; ++i) from[i] = tile.read(base, i), by[i] = tile.read(span, i);
-      for (int64_t j = 0; j < columns.rows; ++j) {
-        const T fraction = fractions[j];
-        T* row = placed + j * columns.width;
-        FDE_UNROLL
-        for (int i = 0; i < kPacks; ++i) tile.write(row, i, from[i] + fraction * by[i]);
-      }
-    });
+    const auto tile = columns.tile(team, team.task);
+    Pack<T> from[kPacks], by[kPacks];
+    tile.each([&](int i, auto slot) { from[i] = slot.read(base), by[i] = slot.read(span); });
+    for (int64_t j = 0; j < columns.rows; ++j) {
+      const T fraction = fractions[j];
+      T* row = placed + j * columns.width;
+      tile.each([&](int i, auto slot) { slot.write(row, from[i] + fraction * by[i]); });
+    }
   }
 };
 
@@ -105,31 +118,28 @@ struct PlaceNodesBackward {
         grad_span(call.output<T>("grad_span", columns.width)),
         parts(call.output<T>("parts", columns.parts() * columns.rows)) {}
 
-  Geometry geometry(const Limits&) const { return {columns.tasks(), columns.kThreads}; }
+  Geometry geometry(const Limits&) const { return {columns.tiles(), columns.kThreads}; }
 
   FDE_DEVICE void operator()(Team& team) const {
-    columns.each_tile(team, team.task, [&](const auto tile) {
-      Pack<T> by[kPacks], sum[kPacks] = {}, moment[kPacks] = {};
-      FDE_UNROLL
-      for (int i = 0; i < kPacks; ++i) by[i] = tile.read(span, i);
-      for (int64_t j = 0; j < columns.rows; ++j) {
-        const T fraction = fractions[j];
-        Pack<T> along{};
-        FDE_UNROLL
-        for (int i = 0; i < kPacks; ++i) {
-          const Pack<T> g = tile.read(grad + j * columns.width, i);
-          sum[i] += g;
-          moment[i] += fraction * g;
-          // An input that does not move may have an infinite gradient.
-          along += select(by[i] == 0, Pack<T>{}, by[i] * g);
-        }
-        tile.add(team, parts + tile.part * columns.rows + j, along);
-      }
-      FDE_UNROLL
-      for (int i = 0; i < kPacks; ++i) {
-        tile.write(grad_base, i, sum[i]);
-        tile.write(grad_span, i, moment[i]);
-      }
+    const auto tile = columns.tile(team, team.task);
+    Pack<T> by[kPacks], sum[kPacks], moment[kPacks];
+    tile.each([&](int i, auto slot) { by[i] = slot.read(span), sum[i] = moment[i] = Pack<T>{}; });
+    for (int64_t j = 0; j < columns.rows; ++j) {
+      const T fraction = fractions[j];
+      const T* row = grad + j * columns.width;
+      Pack<T> along{};
+      tile.each([&](int i, auto slot) {
+        const Pack<T> g = slot.read(row);
+        sum[i] += g;
+        moment[i] += fraction * g;
+        // An input that does not move may have an infinite gradient.
+        along += select(by[i] == 0, Pack<T>{}, by[i] * g);
+      });
+      columns.write_part(team, parts + tile.part * columns.rows + j, along);
+    }
+    tile.each([&](int i, auto slot) {
+      slot.write(grad_base, sum[i]);
+      slot.write(grad_span, moment[i]);
     });
   }
 };
@@ -151,7 +161,7 @@ struct SumArguments {
         length(call.array<T>("length", columns.width)),
         power(call.array<T>("power", orders)) {}
 
-  Geometry geometry(const Limits&) const { return {orders * columns.tasks(), columns.kThreads}; }
+  Geometry geometry(const Limits&) const { return {orders * columns.tiles(), columns.kThreads}; }
 
   // length^power, or `if_empty`; and log length, or 0.
   FDE_DEVICE static Pack<T> factor(Pack<T> length, T power, T if_empty, Pack<T>& log_length) {
@@ -171,22 +181,21 @@ struct WeightedSum : SumArguments<T> {
       : Base(call), total(call.output<T>("total", orders * columns.width)) {}
 
   FDE_DEVICE void operator()(Team& team) const {
-    const int64_t k = team.task / columns.tasks();
-    columns.each_tile(team, team.task % columns.tasks(), [&](const auto tile) {
-      Pack<T> sum[Base::kPacks] = {}, log_length;
-      for (int64_t j = k * columns.rows; j < (k + 1) * columns.rows; ++j) {
-        FDE_UNROLL
-        for (int i = 0; i < Base::kPacks; ++i) {
-          sum[i] += weights[j] * tile.read(values + j * columns.width, i);
-        }
-      }
-      FDE_UNROLL
-      for (int i = 0; i < Base::kPacks; ++i) {
-        const Pack<T> factor = Base::factor(tile.read(length, i), power[k],
-                                            power[k] < 0 ? T(kInfinity) : 0, log_length);
-        tile.write(total + k * columns.width, i,
-                   select((factor == 0) | (sum[i] == 0), Pack<T>{}, factor * sum[i]));
-      }
+    const int64_t k = team.task / columns.tiles();
+    const auto tile = columns.tile(team, team.task % columns.tiles());
+    Pack<T> sum[Base::kPacks];
+    tile.each([&](int i, auto) { sum[i] = Pack<T>{}; });
+    for (int64_t j = k * columns.rows; j < (k + 1) * columns.rows; ++j) {
+      const T weight = weights[j];
+      const T* row = values + j * columns.width;
+      tile.each([&](int i, auto slot) { sum[i] += weight * slot.read(row); });
+    }
+    const T exponent = power[k], if_empty = exponent < 0 ? T(kInfinity) : 0;
+    tile.each([&](int i, auto slot) {
+      Pack<T> log_length;
+      const Pack<T> factor = Base::factor(slot.read(length), exponent, if_empty, log_length);
+      slot.write(total + k * columns.width,
+                 select((factor == 0) | (sum[i] == 0), Pack<T>{}, factor * sum[i]));
     });
   }
 };
@@ -208,40 +217,38 @@ struct WeightedSumBackward : SumArguments<T> {
         parts(call.output<T>("parts", columns.parts() * orders * (columns.rows + 1))) {}
 
   FDE_DEVICE void operator()(Team& team) const {
-    const int64_t k = team.task / columns.tasks(), rows = columns.rows, width = columns.width;
-    columns.each_tile(team, team.task % columns.tasks(), [&](const auto tile) {
-      T* part = parts + (tile.part * orders + k) * (rows + 1);
-      Pack<T> scaled[Base::kPacks], log_length[Base::kPacks], sum[Base::kPacks] = {};
-      FDE_UNROLL
-      for (int i = 0; i < Base::kPacks; ++i) {
-        scaled[i] = tile.read(grad + k * width, i) *
-                    Base::factor(tile.read(length, i), power[k], 0, log_length[i]);
-      }
-      for (int64_t j = 0; j < rows; ++j) {
-        const int64_t row = (k * rows + j) * width;
-        const T weight = weights[k * rows + j];
-        Pack<T> value[Base::kPacks], along{};
-        FDE_UNROLL
-        for (int i = 0; i < Base::kPacks; ++i) value[i] = tile.read(values + row, i);
-        FDE_UNROLL
-        for (int i = 0; i < Base::kPacks; ++i) {
-          const Pack<T> term = select(scaled[i] == 0, Pack<T>{}, scaled[i] * value[i]);
-          sum[i] += weight * term;
-          along += term;
-          tile.write(grad_values + row, i, weight * scaled[i]);
-        }
-        tile.add(team, part + j, along);
-      }
-      Pack<T> along{};
-      FDE_UNROLL
-      for (int i = 0; i < Base::kPacks; ++i) {
-        const Pack<T> size = tile.read(length, i);
-        tile.write(grad_length + k * width, i,
-                   select(size == 0, Pack<T>{}, sum[i] * power[k] / size));
-        along += sum[i] * log_length[i];
-      }
-      tile.add(team, part + rows, along);
+    const int64_t k = team.task / columns.tiles(), rows = columns.rows, width = columns.width;
+    const auto tile = columns.tile(team, team.task % columns.tiles());
+    const T exponent = power[k];
+    T* part = parts + (tile.part * orders + k) * (rows + 1);
+    Pack<T> scaled[Base::kPacks], log_length[Base::kPacks], sum[Base::kPacks];
+    tile.each([&](int i, auto slot) {
+      scaled[i] =
+          slot.read(grad + k * width) * Base::factor(slot.read(length), exponent, 0, log_length[i]);
+      sum[i] = Pack<T>{};
     });
+    for (int64_t j = 0; j < rows; ++j) {
+      const T weight = weights[k * rows + j];
+      const T* from = values + (k * rows + j) * width;
+      T* to = grad_values + (k * rows + j) * width;
+      Pack<T> along{};
+      // A store between the loads would hold up the next one.
+      tile.each([&](int i, auto slot) {
+        const Pack<T> value = slot.read(from);
+        const Pack<T> term = select(scaled[i] == 0, Pack<T>{}, scaled[i] * value);
+        sum[i] += weight * term;
+        along += term;
+      });
+      tile.each([&](int i, auto slot) { slot.write(to, weight * scaled[i]); });
+      columns.write_part(team, part + j, along);
+    }
+    Pack<T> along{};
+    tile.each([&](int i, auto slot) {
+      const Pack<T> size = slot.read(length);
+      slot.write(grad_length + k * width, select(size == 0, Pack<T>{}, sum[i] * exponent / size));
+      along += sum[i] * log_length[i];
+    });
+    columns.write_part(team, part + rows, along);
   }
 };
 

@@ -33,8 +33,9 @@ def _compute(p: Tensor, q: Tensor, n: int, with_slopes: bool) -> tuple[Tensor, T
         n=n,
         with_slopes=with_slopes,
     )
-    slopes = made["slopes"].view(2 * with_slopes, 2, rules, n)
-    return made["nodes"].view(rules, n), made["weights"].view(rules, n), slopes
+    # Forward mode and in-place ops refuse views that a Function returns.
+    slopes = made["slopes"].resize_(2 * with_slopes, 2, rules, n)
+    return made["nodes"].resize_(rules, n), made["weights"].resize_(rules, n), slopes
 
 
 def _fake(p: Tensor, q: Tensor, n: int, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -26,7 +26,7 @@ def _launch(kernel: str, shape: tuple[int, ...], **tensors: Tensor) -> dict[str,
 def _place_compute(base: Tensor, span: Tensor, fractions: Tensor) -> Tensor:
     shape = (1, fractions.numel(), base.numel())
     made = _launch("place_nodes", shape, base=base, span=span, fractions=fractions)
-    return made["placed"].view(-1, *base.shape)
+    return made["placed"].resize_(shape[1], *base.shape)  # a view could not be changed in place
 
 
 def _place_backward_compute(grad: Tensor, span: Tensor, fractions: Tensor) -> tuple[Tensor, ...]:
@@ -40,7 +40,7 @@ def _sum_compute(values: Tensor, weights: Tensor, length: Tensor, power: Tensor)
     made = _launch(
         "weighted_sum", values.shape, values=values, weights=weights, length=length, power=power
     )
-    return made["total"].view(values.shape[0], -1)
+    return made["total"].resize_(values.shape[0], values.shape[2])
 
 
 def _sum_backward_compute(

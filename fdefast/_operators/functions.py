@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fdefast._operators.arguments import is_readable, moved, node_count, real_tensor, require_all
-from fdefast._operators.integrand import Integrand, Intervals, rows_per_call
+from fdefast._operators.integrand import Integrand, Intervals
 from fdefast._operators.panels import PRECISIONS
 from fdefast._operators.rules import Rule, initial_value
 
@@ -114,8 +114,22 @@ def _apply(
     intervals = _intervals(t.reshape(-1, t.shape[-1] if takes_rows else 1), axis, t0, shape)
     alpha, orders = _orders(alpha, t.device)
     nodes, rtol = _accuracy(nodes, rtol, t)
-    f = Integrand(fn, axis, takes_rows, intervals.last)
+    # Half precision inside fn would be noise far above any tolerance.
+    with torch.autocast(t.device.type, enabled=False):
+        f = Integrand(fn, axis, takes_rows, intervals.last)
+        result = _of_all_orders(kind, f, alpha, orders, intervals, nodes, rtol)
+    return result.reshape((*([len(orders)] if len(orders) > 1 else []), *shape, *f.shape))
 
+
+def _of_all_orders(
+    kind: Kind,
+    f: Integrand,
+    alpha: Tensor,
+    orders: list[float],
+    intervals: Intervals,
+    nodes: int | None,
+    rtol: float,
+) -> Tensor:
     groups: dict[int, list[int]] = {}
     for index, order in enumerate(orders):
         groups.setdefault(0 if kind == "integral" else math.ceil(order), []).append(index)
@@ -123,17 +137,14 @@ def _apply(
     for m, members in groups.items():
         own = alpha if len(groups) == 1 else alpha[members]
         powers = [abs(m - orders[index]) for index in members]
-        results.append(
-            _of_orders(kind, f, m, m - own if m else own, powers, intervals, nodes, rtol)
-        )
-    result = results[0]
-    if len(groups) > 1:
-        listed = [index for members in groups.values() for index in members]
-        result = torch.cat(results)[torch.tensor(listed).argsort()]
-    return result.reshape((*([len(orders)] if len(orders) > 1 else []), *shape, *f.shape))
+        results.append(_of_group(kind, f, m, m - own if m else own, powers, intervals, nodes, rtol))
+    if len(groups) == 1:
+        return results[0]
+    listed = [index for members in groups.values() for index in members]
+    return torch.cat(results)[torch.tensor(listed).argsort()]
 
 
-def _of_orders(
+def _of_group(
     kind: Kind,
     f: Integrand,
     m: int,
@@ -165,23 +176,16 @@ def _of_orders(
             value = value.masked_fill((part.length == 0)[:, None] & (start != 0), 0)
         return total + rule.power_law(value, part.length)
 
+    def in_pieces(whole: Intervals) -> Tensor:
+        results = [evaluate(piece) for piece in whole.pieces(len(rule.fractions))]
+        return results[0] if len(results) == 1 else torch.cat(results, 1)
+
     # An empty interval gives 0 without a call of fn, whose slope may be infinite there.
-    count, chosen = len(length), None
-    if not nodes and kind != "riemann_liouville" and min(powers) > 0 and not length.all():
-        chosen = length.nonzero()[:, 0]
-        intervals = intervals.take(chosen)
-    step = max(1, rows_per_call(length.device) // len(rule.fractions))
-    if chosen is None and 0 < count <= step:
-        return evaluate(intervals)
-    parts = [
-        evaluate(intervals.take(slice(i, i + step))) for i in range(0, len(intervals.length), step)
-    ]
-    if chosen is None and parts:
-        return torch.cat(parts, 1)
-    zeros = length.new_zeros(len(powers), count, f.shape.numel())
-    return (
-        zeros.index_copy(1, chosen, torch.cat(parts, 1)) if chosen is not None and parts else zeros
-    )
+    skips_empty = kind != "riemann_liouville" and min(powers) > 0 and is_readable(length)
+    if len(length) and (not skips_empty or length.all()):
+        return in_pieces(intervals)
+    chosen, zeros = length.nonzero()[:, 0], length.new_zeros(len(c), len(length), f.shape.numel())
+    return zeros.index_copy(1, chosen, in_pieces(intervals.take(chosen))) if len(chosen) else zeros
 
 
 def _points(t: Any, fn: Function) -> Tensor:
@@ -216,7 +220,8 @@ def _intervals(rows: Tensor, axis: int, t0: Any, shape: torch.Size) -> Intervals
     length = rows[:, axis] - start
     valid = (length >= 0) & (length < math.inf)
     require_all(valid, length, "t - t0 must be finite and not negative")
-    return Intervals(rows.select_scatter(start, 1, axis), rows, length)
+    first = start[:, None] if rows.shape[1] == 1 else rows.select_scatter(start, 1, axis)
+    return Intervals(first, rows, length)
 
 
 def _orders(alpha: Any, device: torch.device) -> tuple[Tensor, list[float]]:

@@ -12,7 +12,7 @@ from fdefast._operators.arguments import is_readable
 
 def rows_per_call(device: torch.device) -> int:
     """Bounds the memory of one call of the function. A CPU gains from staying in its cache."""
-    return 2**15 if device.type == "cpu" else 2**21
+    return 2**16 if device.type == "cpu" else 2**21
 
 
 class Intervals(NamedTuple):
@@ -22,12 +22,19 @@ class Intervals(NamedTuple):
     last: Tensor
     length: Tensor  # (count,)
 
-    def take(self, index: Tensor | slice) -> "Intervals":
+    def take(self, index: Tensor) -> "Intervals":
         return Intervals(self.first[index], self.last[index], self.length[index])
 
-    def before_end(self, share: Tensor | float, fractions: Tensor) -> Tensor:
-        """Rows that go back from the end by `fractions` of `share` of each interval."""
-        return place_nodes(self.last, (self.first - self.last) * share, fractions)
+    def pieces(self, rows_each: int) -> list["Intervals"]:
+        step = max(1, rows_per_call(self.length.device) // rows_each)
+        if len(self.length) <= step:
+            return [self]
+        return [Intervals(*piece) for piece in zip(*(x.split(step) for x in self), strict=True)]
+
+    def before_end(self, fractions: Tensor, share: Tensor | None) -> Tensor:
+        """Rows that go back from the end by `fractions` of each interval, or of its `share`."""
+        span = self.first - self.last
+        return place_nodes(self.last, span if share is None else span * share[:, None], fractions)
 
 
 class Integrand:

@@ -19,6 +19,8 @@ from fdefast._operators.integrand import Integrand, Intervals, rows_per_call
 
 MOST_PANELS = 8192  # that one interval may have under test at once
 _CROWDED = 64  # panels of one interval, from which on rounding noise is suspected
+_MOST_LIVE = 2**18  # panels of all intervals in one round
+_EARLY_ROUNDS = 4
 
 
 class Precision(NamedTuple):
@@ -86,10 +88,12 @@ class _Verdict(NamedTuple):
 
     size: Tensor  # of the integral
     error: Tensor  # of the integral, beyond what rounding explains
-    largest: Tensor  # value of the function
+    level: Tensor  # the magnitude of the function
 
 
-class _Search:
+class _Probe:
+    """Samples the integrand on panels at Chebyshev points."""
+
     def __init__(self, f: Integrand, derivative: int, intervals: Intervals):
         self.f, self.derivative, self.intervals = f, derivative, intervals
         length = intervals.length
@@ -101,7 +105,7 @@ class _Search:
     def _tail(self, values: Tensor) -> Tensor:
         return torch.tensordot(self.tail, values, 1).abs().amax(0)
 
-    def _blur(self, panels: Panels) -> Tensor:
+    def blur(self, panels: Panels) -> Tensor:
         """The rounding of positions, as a share of each panel's width."""
         first, _, length = self.intervals.take(panels.owner)
         position = first[:, self.f.axis].abs() + panels.high * length
@@ -109,24 +113,28 @@ class _Search:
 
     def test_end(self, panels: Panels) -> _Verdict:
         intervals, width = self.intervals.take(panels.owner), (1 - panels.low)[:, None]
-        rows = intervals.before_end(width, self.v)
+        rows = intervals.before_end(self.v, width[:, 0])
         # Only the left side of a kink or jump at the very end counts.
         rows[0] = torch.nextafter(rows[0], intervals.first)
         *lower, integrand = self.f.derivatives(rows, self.derivative)
         highest, lowest = integrand.amax(0), integrand.amin(0)
         largest = torch.maximum(highest, -lowest)
-        noise = 2 * self.eps * largest + self._blur(panels) * (highest - lowest)
+        noise = 2 * self.eps * largest + self.blur(panels) * (highest - lowest)
         size, error = integrand.abs().mean(0), self._tail(integrand) - noise
         if not lower:
             return _Verdict(size, error, largest)
         length, values = intervals.length[:, None], lower[-1]
         reach, value = width * length, values.abs().amax(0)
-        # A steep front between two probes shows only in the values. Unlike noise, it is local.
+        # A jump or steep front between two probes shows only in the values. Unlike noise, it is
+        # local or large. Slopes, whose jumps are a network's kinks, get the keener test.
         gaps = (values.diff(dim=0) + reach * torch.tensordot(self.steps, integrand, 1)).abs()
         front = gaps.amax(0)
         is_local = (gaps > front / 1000).sum(0) <= len(gaps) // 4
-        hidden = is_local * (front - 16 * reach * (error + noise) - 16 * self.eps * value)
-        hidden = hidden - 4 * self._blur(panels) * reach * largest
+        large = reach * largest if len(lower) == 1 else math.sqrt(self.eps) * value.amax(0)
+        hidden = (is_local | (front > large)) * (
+            front - 16 * reach * (error + noise) - 16 * self.eps * value
+        )
+        hidden = hidden - 4 * self.blur(panels) * reach * largest
         # A split cannot gain more than the rounding of the values, which it brings in.
         error = error * length - self.eps * value / width / len(gaps)
         error = torch.maximum(error, hidden / width)
@@ -144,9 +152,77 @@ class _Search:
         change = (values - values[-1]) * density
         size = (values * density).abs().mean(0)
         variation = change.abs().mean(0)
-        noise = 2 * self.eps * size + 2 * self._blur(panels).clamp(max=1 / 256) * variation
+        noise = 2 * self.eps * size + 2 * self.blur(panels).clamp(max=1 / 256) * variation
         error = self._tail(change) - noise
-        return _Verdict(variation if self.derivative else size, error, values[-1].abs())
+        return _Verdict(
+            variation if self.derivative else size,
+            error,
+            size / (panels.high - panels.low)[:, None],
+        )
+
+
+class _Search:
+    """Judges panels against what is known so far of their intervals."""
+
+    def __init__(self, probe: _Probe, powers: list[float], rtol: float):
+        self.probe, self.rtol, length = probe, rtol, probe.intervals.length
+        self.precision = PRECISIONS[length.dtype]
+        self.power = length.new_tensor(sorted({min(powers), max(powers)}))
+        # Per interval and output: the size of the accepted panels, and the level at a first look.
+        self.settled = length.new_zeros(len(length), probe.f.shape.numel(), len(self.power))
+        self.level = length.new_zeros(self.settled.shape[:2])
+
+    def judge(self, panels: Panels, depth: int) -> tuple[Panels, Panels]:
+        """The panels that pass, and those that must be split."""
+        probe, probes = self.probe, self.precision.probes
+        ends, inner = panels.take(panels.high == 1), panels.take(panels.high < 1)
+        verdicts = [probe.test_end(piece) for piece in ends.pieces(probes)]
+        verdicts += [probe.test_inner(piece) for piece in inner.pieces(probes)]
+        size, error, level = map(torch.cat, zip(*verdicts, strict=True))
+        owner, low, high = panels = _joined([ends, inner])
+        at_end, width = (high == 1)[:, None], (high - low)[:, None]
+        if depth < _EARLY_ROUNDS:
+            self.level.scatter_reduce_(
+                0, owner[:, None].expand_as(level), level.nan_to_num(0, 0), "amax"
+            )
+
+        distance = torch.where(at_end, width, 1 - high[:, None] + width / 2)
+        weight = (distance ** (self.power - ~at_end * (2 if probe.derivative else 1)))[:, None]
+        size = size.nan_to_num(0, 0)[..., None] * weight
+        scale = self.settled.index_put((owner,), size, accumulate=True)[owner]
+        # A function that is small by cancellation has the noise of its values elsewhere.
+        crowd = torch.bincount(owner)[owner]
+        error = error - probe.eps * width * (crowd > _CROWDED)[:, None] * self.level.amax(0)
+        error = error.nan_to_num(math.inf, math.inf)
+        share = torch.where(error[..., None] > 0, error[..., None] * weight / scale, 0).amax((1, 2))
+        good = share <= self.rtol
+        if depth and not good.all():
+            # Where rounding stops the splitting, kinks and jumps pass, but poles do not.
+            finest = probe.blur(panels)[:, 0] > 1 / 16
+            bounded = torch.where(at_end, error < math.inf, error <= 10 * width * self.level[owner])
+            good |= finest & (bounded.all(1) | (share <= math.sqrt(self.rtol)))
+            singular = ~good & (finest | (width[:, 0] < self.precision.narrowest))
+            self._require_progress(panels, singular, ~good & (crowd > MOST_PANELS))
+        passed = panels.take(good)
+        self.settled.index_put_((passed.owner,), size[good], accumulate=True)
+        return passed, panels.take(~good)
+
+    def _require_progress(self, panels: Panels, singular: Tensor, crowded: Tensor) -> None:
+        if not (singular | crowded).any():
+            return
+        owner, low, _ = panels.take(singular if singular.any() else crowded)
+        first, _, length = self.probe.intervals.take(owner[0])
+        start = first[self.probe.f.axis]
+        if singular.any():
+            raise ValueError(
+                f"fn is too singular near {(start + low[0] * length).item():.6g}: the integral "
+                f"does not exist, or {length.dtype} cannot resolve it"
+            )
+        raise ValueError(
+            f"fn oscillates too fast or is too noisy before t = {(start + length).item():.6g}: "
+            f"{MOST_PANELS} panels do not reach rtol={self.rtol:g}. Raise rtol, or pass nodes= for "
+            f"a fixed rule"
+        )
 
 
 @torch.no_grad()
@@ -159,63 +235,20 @@ def choose_panels(
     inner panels a derivative is integrated by parts.
     """
     intervals = Intervals(*(x.detach() for x in intervals))
-    search, length = _Search(f, derivative, intervals), intervals.length
-    precision, count = PRECISIONS[length.dtype], len(length)
-    power = length.new_tensor(sorted({min(powers), max(powers)}))
-    owners = torch.arange(count, device=length.device)
-    live = Panels(owners, torch.zeros_like(length), torch.ones_like(length))
-    settled = length.new_zeros(count, f.shape.numel(), len(power))
-    largest, kept = settled[0, :, 0].clone(), []
-    while len(live.owner):
-        at_end = live.high == 1
-        ends, inner = live.take(at_end), live.take(~at_end)
-        verdicts = [search.test_end(piece) for piece in ends.pieces(precision.probes)]
-        verdicts += [search.test_inner(piece) for piece in inner.pieces(precision.probes)]
-        size, error, value = map(torch.cat, zip(*verdicts, strict=True))
-        live = _joined([ends, inner])
-        at_end, width = live.high == 1, live.high - live.low
-
-        distance = torch.where(at_end, width, 1 - (live.low + live.high) / 2)[:, None]
-        weight = (distance ** (power - (~at_end)[:, None] * (2 if derivative else 1)))[:, None]
-        size = size.nan_to_num(0, 0)[..., None] * weight
-        scale = settled.index_put((live.owner,), size, accumulate=True)[live.owner]
-
-        # A function that is small by cancellation has the noise of its values elsewhere.
-        largest = torch.maximum(largest, value.nan_to_num(0, 0).amax(0))
-        crowd = torch.bincount(live.owner)[live.owner]
-        error = error - (search.eps * width * (crowd > _CROWDED))[:, None] * largest
-        excess = error.nan_to_num(math.inf, math.inf)[..., None] * weight
-        good = (excess <= rtol * scale).flatten(1).all(1)
-        if not good.all():
-            # Where rounding stops the splitting, kinks and jumps pass, but poles do not.
-            last = (search._blur(live)[:, 0] > 1 / 16) | (width < precision.narrowest)
-            last &= width < 1
-            tolerable = (excess <= math.sqrt(rtol) * scale).flatten(1).all(1)
-            beside_end = (1 - live.high < 64 * width) & excess.isfinite().flatten(1).all(1)
-            good |= last & (tolerable | beside_end)
-            _require_progress(search, live, ~good & last, ~good & (crowd > MOST_PANELS), rtol)
-        kept.append(live.take(good))
-        settled.index_put_((kept[-1].owner,), size[good], accumulate=True)
-        live = live.take(~good).split()
+    search, length = _Search(_Probe(f, derivative, intervals), powers, rtol), intervals.length
+    owners = torch.arange(len(length), device=length.device)
+    waiting, kept = [(Panels(owners, torch.zeros_like(length), torch.ones_like(length)), 0)], []
+    while waiting:
+        live, depth = waiting.pop()
+        if len(live.owner) > _MOST_LIVE:
+            # Finishing some intervals first bounds the memory, and fails early where it must fail.
+            is_early = 2 * live.owner < live.owner.min() + live.owner.max()
+            waiting += [(live.take(~is_early), depth), (live.take(is_early), depth)]
+            continue
+        passed, failed = search.judge(live, depth)
+        kept.append(passed)
+        if len(failed.owner):
+            waiting.append((failed.split(), depth + 1))
     panels = _joined(kept)
     ends = panels.take(panels.high == 1)
-    return torch.index_put(length, (ends.owner,), ends.low), panels.take(panels.high < 1)
-
-
-def _require_progress(
-    search: _Search, panels: Panels, singular: Tensor, crowded: Tensor, rtol: float
-) -> None:
-    if not (singular | crowded).any():
-        return
-    owner, low, _ = panels.take(singular if singular.any() else crowded)
-    first, last, length = search.intervals.take(owner[0])
-    if singular.any():
-        raise ValueError(
-            f"fn is too singular near {(first[search.f.axis] + low[0] * length).item():.6g}: the "
-            f"integral does not exist, or {length.dtype} cannot resolve it"
-        )
-    raise ValueError(
-        f"fn oscillates too fast or is too noisy before t = {last[search.f.axis].item():.6g}: "
-        f"{MOST_PANELS} panels do not reach rtol={rtol:g}. Raise rtol, use float64, or pass "
-        f"nodes= for a fixed rule"
-    )
+    return length.index_put((ends.owner,), ends.low), panels.take(panels.high < 1)

@@ -44,7 +44,7 @@ class Rule:
 
     def plain(self, intervals: Intervals, share: Tensor | None = None) -> Tensor:
         """The Gauss-Jacobi rule, on the last `share` of each interval."""
-        rows = intervals.before_end(1.0 if share is None else share[:, None], self.fractions)
+        rows = intervals.before_end(self.fractions, share)
         values = self.f(rows, self.m).unflatten(0, self.weights.shape)
         length = intervals.length if share is None else intervals.length * share
         return _sum(values, self.weights, length, self.c)
