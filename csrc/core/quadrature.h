@@ -10,8 +10,7 @@
 namespace fdefast {
 
 // Cuts `width` columns into tiles, one for each task. A team member keeps its packs of a tile at
-// hand while the rows stream past: in registers on the GPU, and in the first cache on the CPU,
-// whose prefetcher needs long runs.
+// hand while the rows stream past: in registers on the GPU, and in the first cache on the CPU.
 template <class T>
 struct Columns {
   static constexpr int kPacks = Team::kOnGpu ? 4 : 8192 / sizeof(Pack<T>), kThreads = 128;
@@ -24,6 +23,7 @@ struct Columns {
     require(rows > 0 && width > 0, "nodes or width out of range");
   }
   FDE_INLINE int64_t tiles() const { return ceil_div(width, kTile); }
+  FDE_INLINE int64_t to_next(int64_t row) const { return row + 1 < rows ? width : 0; }
   // A sum along a row is left in this many parts, which the caller adds.
   FDE_INLINE int64_t parts() const { return tiles() * (kMembers / kGroup); }
 
@@ -36,6 +36,12 @@ struct Columns {
     }
     FDE_DEVICE void write(T* row, Pack<T> value) const {
       if (count > 0) store(row + column, value, count);
+    }
+    // The CPU's own prefetcher cannot foresee the jump to the next row.
+    FDE_DEVICE void prefetch([[maybe_unused]] const T* row) const {
+#ifndef __CUDACC__
+      if (!Team::kOnGpu) __builtin_prefetch(row + column, 0, 3);
+#endif
     }
   };
 
@@ -96,8 +102,12 @@ struct PlaceNodes {
     tile.each([&](int i, auto slot) { from[i] = slot.read(base), by[i] = slot.read(span); });
     for (int64_t j = 0; j < columns.rows; ++j) {
       const T fraction = fractions[j];
+      const int64_t ahead = columns.to_next(j);
       T* row = placed + j * columns.width;
-      tile.each([&](int i, auto slot) { slot.write(row, from[i] + fraction * by[i]); });
+      tile.each([&](int i, auto slot) {
+        slot.prefetch(row + ahead);
+        slot.write(row, from[i] + fraction * by[i]);
+      });
     }
   }
 };
@@ -126,9 +136,11 @@ struct PlaceNodesBackward {
     tile.each([&](int i, auto slot) { by[i] = slot.read(span), sum[i] = moment[i] = Pack<T>{}; });
     for (int64_t j = 0; j < columns.rows; ++j) {
       const T fraction = fractions[j];
+      const int64_t ahead = columns.to_next(j);
       const T* row = grad + j * columns.width;
       Pack<T> along{};
       tile.each([&](int i, auto slot) {
+        slot.prefetch(row + ahead);
         const Pack<T> g = slot.read(row);
         sum[i] += g;
         moment[i] += fraction * g;
@@ -185,10 +197,14 @@ struct WeightedSum : SumArguments<T> {
     const auto tile = columns.tile(team, team.task % columns.tiles());
     Pack<T> sum[Base::kPacks];
     tile.each([&](int i, auto) { sum[i] = Pack<T>{}; });
-    for (int64_t j = k * columns.rows; j < (k + 1) * columns.rows; ++j) {
-      const T weight = weights[j];
-      const T* row = values + j * columns.width;
-      tile.each([&](int i, auto slot) { sum[i] += weight * slot.read(row); });
+    for (int64_t j = 0; j < columns.rows; ++j) {
+      const T weight = weights[k * columns.rows + j];
+      const int64_t ahead = columns.to_next(j);
+      const T* row = values + (k * columns.rows + j) * columns.width;
+      tile.each([&](int i, auto slot) {
+        slot.prefetch(row + ahead);
+        sum[i] += weight * slot.read(row);
+      });
     }
     const T exponent = power[k], if_empty = exponent < 0 ? T(kInfinity) : 0;
     tile.each([&](int i, auto slot) {
@@ -229,11 +245,14 @@ struct WeightedSumBackward : SumArguments<T> {
     });
     for (int64_t j = 0; j < rows; ++j) {
       const T weight = weights[k * rows + j];
+      const int64_t ahead = columns.to_next(j);
       const T* from = values + (k * rows + j) * width;
       T* to = grad_values + (k * rows + j) * width;
       Pack<T> along{};
       // A store between the loads would hold up the next one.
       tile.each([&](int i, auto slot) {
+        slot.prefetch(from + ahead);
+        slot.prefetch(to + ahead);
         const Pack<T> value = slot.read(from);
         const Pack<T> term = select(scaled[i] == 0, Pack<T>{}, scaled[i] * value);
         sum[i] += weight * term;
