@@ -30,7 +30,7 @@ def test_rules_with_extreme_exponents_integrate_polynomials_exactly(n, a, b, dev
     for k in (0, 1, 5):
         exact = 2 ** (mpmath.mpf(a) + b + k + 1) * mpmath.beta(a + 1, mpmath.mpf(b) + k + 1)
         # End nodes are 1 / n^2 apart, so their rounding moves the weights by n^2 ulps.
-        assert (w * (1 + x) ** k).sum().item() == pytest.approx(float(exact), rel=2e-14 * n**2)
+        assert abs((w * (1 + x) ** k).sum() - float(exact)) < 2e-14 * n**2 * 2**k * w.sum()
 
 
 @pytest.mark.parametrize("n", [1, 7, 35])

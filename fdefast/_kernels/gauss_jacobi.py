@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fdefast._kernels import ops
 from fdefast._kernels.native import has_kernels, launch
@@ -12,11 +11,6 @@ from fdefast._kernels.native import has_kernels, launch
 # Within these limits the kernel's polynomials cannot overflow.
 MOST_NODES = 4096
 LARGEST_EXPONENT = 100
-
-
-def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _compute(p: Tensor, q: Tensor, n: int, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,6 +80,6 @@ def beta_rules(p: Tensor, q: Tensor, n: int) -> tuple[Tensor, Tensor]:
     `p` and `q` are float64 vectors. Nodes and weights are (len(p), n), and each row of weights sums
     to 1. At p = 0 the rule and its derivative are the limits from above.
     """
-    if p.requires_grad or q.requires_grad or is_transformed():
+    if p.requires_grad or q.requires_grad or ops.is_transformed():
         return _Rules.apply(p, q, n)[:2]
     return _rules(p, q, n, False)[:2]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("fdefast", "DEF")
 
@@ -31,6 +32,11 @@ def define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -
     _LIBRARY.impl(name, fake, "Meta")
     torch.library.register_vmap(op, mapped, lib=_LIBRARY)
     return op
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class _Final(torch.autograd.Function):

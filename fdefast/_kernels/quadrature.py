@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fdefast._kernels import ops
-from fdefast._kernels.gauss_jacobi import is_transformed
 from fdefast._kernels.native import has_kernels, launch
 
 
@@ -134,7 +133,7 @@ class _Sum(torch.autograd.Function):
 
 
 def _is_compiled(tensor: Tensor) -> bool:
-    return has_kernels(tensor.device) and tensor.numel() > 0 and not is_transformed()
+    return has_kernels(tensor.device) and tensor.numel() > 0 and not ops.is_transformed()
 
 
 def place_nodes(base: Tensor, span: Tensor, fractions: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fdefast._kernels.ops import is_transformed
 from fdefast._operators.arguments import is_readable, moved, node_count, real_tensor, require_all
 from fdefast._operators.integrand import Integrand, Intervals
 from fdefast._operators.panels import PRECISIONS
@@ -156,7 +157,7 @@ def _of_group(
 ) -> Tensor:
     """The operator for orders that share one integer derivative. `powers` lists the values of c."""
     length = intervals.length
-    differentiated = c.requires_grad or torch._C._are_functorch_transforms_active()
+    differentiated = c.requires_grad or is_transformed()
     if max(powers) == 0 and not differentiated:
         return f(intervals.last.clone(), m).expand(len(powers), -1, -1).contiguous()
     rule = Rule(f, m, c, nodes or PRECISIONS[length.dtype].nodes, length)
@@ -177,8 +178,17 @@ def _of_group(
         return total + rule.power_law(value, part.length)
 
     def in_pieces(whole: Intervals) -> Tensor:
-        results = [evaluate(piece) for piece in whole.pieces(len(rule.fractions))]
-        return results[0] if len(results) == 1 else torch.cat(results, 1)
+        pieces = whole.pieces(len(rule.fractions))
+        first = evaluate(pieces[0])
+        if len(pieces) == 1:
+            return first
+        if first.requires_grad or is_transformed():
+            return torch.cat([first, *map(evaluate, pieces[1:])], 1)
+        # Small results kept between large temporaries would fragment the heap without bound.
+        result = first.new_empty(len(c), len(whole.length), first.shape[2])
+        for piece, part in zip(pieces, result.split(first.shape[1], 1), strict=True):
+            part.copy_(first if piece is pieces[0] else evaluate(piece))
+        return result
 
     # An empty interval gives 0 without a call of fn, whose slope may be infinite there.
     skips_empty = kind != "riemann_liouville" and min(powers) > 0 and is_readable(length)
