@@ -109,9 +109,6 @@ def _accuracy_rows(device: str) -> list[tuple[str, ...]]:
 
 def run(device: str) -> None:
     torch.manual_seed(0)
-    # Freeing one large block makes glibc keep such memory, as in any long-running process. Until
-    # then, page faults on either side's arrays swamp the work, by the luck of the heap.
-    torch.empty(31 * 2**20, dtype=torch.uint8)
     header = ("Quantity", "Largest relative error", "Target", "")
     print_table(
         "Caputo derivative of t^p, p from 0.1 to 5, float64", header, _accuracy_rows(device)

@@ -92,7 +92,7 @@ struct PlaceNodes {
         base(call.array<T>("base", columns.width)),
         span(call.array<T>("span", columns.width)),
         fractions(call.array<T>("fractions", columns.rows)),
-        placed(call.output<T>("placed", columns.rows * columns.width)) {}
+        placed(call.array<T>("placed", columns.rows * columns.width)) {}
 
   Geometry geometry(const Limits&) const { return {columns.tiles(), columns.kThreads}; }
 
@@ -228,7 +228,7 @@ struct WeightedSumBackward : SumArguments<T> {
   explicit WeightedSumBackward(Call& call)
       : Base(call),
         grad(call.array<T>("grad", orders * columns.width)),
-        grad_values(call.output<T>("grad_values", orders * columns.rows * columns.width)),
+        grad_values(call.array<T>("grad_values", orders * columns.rows * columns.width)),
         grad_length(call.output<T>("grad_length", orders * columns.width)),
         parts(call.output<T>("parts", columns.parts() * orders * (columns.rows + 1))) {}
 

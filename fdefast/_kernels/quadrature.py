@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fdefast._kernels import ops
-from fdefast._kernels.native import has_kernels, launch
+from fdefast._kernels.native import empty, has_kernels, launch
 
 
 def _launch(kernel: str, shape: tuple[int, ...], **tensors: Tensor) -> dict[str, Tensor]:
@@ -24,8 +24,9 @@ def _launch(kernel: str, shape: tuple[int, ...], **tensors: Tensor) -> dict[str,
 
 def _place_compute(base: Tensor, span: Tensor, fractions: Tensor) -> Tensor:
     shape = (1, fractions.numel(), base.numel())
-    made = _launch("place_nodes", shape, base=base, span=span, fractions=fractions)
-    return made["placed"].resize_(shape[1], *base.shape)  # a view could not be changed in place
+    placed = empty((shape[1], *base.shape), base)
+    _launch("place_nodes", shape, base=base, span=span, fractions=fractions, placed=placed)
+    return placed
 
 
 def _place_backward_compute(grad: Tensor, span: Tensor, fractions: Tensor) -> tuple[Tensor, ...]:
@@ -39,6 +40,7 @@ def _sum_compute(values: Tensor, weights: Tensor, length: Tensor, power: Tensor)
     made = _launch(
         "weighted_sum", values.shape, values=values, weights=weights, length=length, power=power
     )
+    # Unlike a view, the resized array can be changed in place.
     return made["total"].resize_(values.shape[0], values.shape[2])
 
 
@@ -46,6 +48,7 @@ def _sum_backward_compute(
     grad: Tensor, values: Tensor, weights: Tensor, length: Tensor, power: Tensor
 ) -> tuple[Tensor, ...]:
     orders, nodes, width = values.shape
+    grad_values = empty(values.shape, values)
     made = _launch(
         "weighted_sum_backward",
         values.shape,
@@ -54,10 +57,11 @@ def _sum_backward_compute(
         weights=weights,
         length=length,
         power=power,
+        grad_values=grad_values,
     )
     grad_length = made["grad_length"]
     return (
-        made["grad_values"].view_as(values),
+        grad_values,
         grad_length if orders == 1 else grad_length.view(orders, width).sum(0),
         made["parts"].view(-1, orders, nodes + 1).sum(0),
     )
