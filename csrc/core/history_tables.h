@@ -36,6 +36,10 @@ struct HistoryTables {
   static constexpr int kSlowModes = kSingle ? 7 : 12;
   static constexpr int kMostModes = kSingle ? 64 : 112;
 
+  static int modes_for(double steps) {
+    return kSlowModes + int(std::ceil(std::log(kFastest * (steps + 1)) / kSpacing));
+  }
+
   int64_t steps, orders;
   int modes;
   double* rates;  // [2][modes]: s_q, then exp(-s_q kBlock)
@@ -55,7 +59,7 @@ struct HistoryTables {
   explicit HistoryTables(Call& call, bool fresh = false)
       : steps(call.integer("steps")), orders(call.integer("orders")) {
     require(steps > 0 && steps < (int64_t(1) << 31) && orders > 0, "steps or orders out of range");
-    modes = kSlowModes + int(std::ceil(std::log(kFastest * double(steps + 1)) / kSpacing));
+    modes = modes_for(double(steps));
     const int64_t power_count = (kBlock + 1 + blocks()) * modes, count = orders * per_order();
     rates =
         fresh ? call.output<double>("rates", 2 * modes) : call.array<double>("rates", 2 * modes);
@@ -64,56 +68,57 @@ struct HistoryTables {
   }
 };
 
-// Fills the tables for the orders `alpha` and the step `h`.
+struct Mode {
+  double rate, decay;
+  Dual gain[kRules], start_gain;
+};
+
+// The weights that reach the kernel's singularity, which no mode does. `scale` is h^a.
+struct Closest {
+  Dual newest, lag_zero[kRules];
+
+  FDE_DEVICE Closest(Dual a, Dual scale) {
+    lag_zero[kRectangle] = scale / gamma(a + 1);
+    newest = lag_zero[kRectangle] / (a + 1);
+    lag_zero[kTrapezoid] = newest * expm1(a * std::log(2.0)) * 2;
+  }
+};
+
+// The kernel K as `count` modes.
 template <class T>
-struct MakeHistoryTables {
+struct Ladder {
   using Tables = HistoryTables<T>;
   static constexpr int kSlow = Tables::kSlowModes;
 
-  Tables tables;
-  const double* alpha;
-  double log_h;
+  int count;
 
-  explicit MakeHistoryTables(Call& call)
-      : tables(call, true),
-        alpha(call.array<double>("alpha", tables.orders)),
-        log_h(std::log(call.real("h"))) {}
-
-  struct Mode {
-    double rate, decay;
-    Dual gain[kRules], start_gain;
-  };
-
-  Geometry geometry(const Limits& limits) const {
-    const int64_t tasks = Team::kOnGpu ? lesser(tables.orders, 16 * limits.workers)
-                                       : spread(tables.orders, 16, limits).tasks;
-    return {tasks, 128, int64_t(tables.modes * sizeof(Mode))};
+  // Calls use(q, s_q, c_q) for every mode of order a, each in one member of the team.
+  template <class F>
+  FDE_DEVICE void each(const Team& team, Dual a, F use) const {
+    Dual slow[kSlow];
+    slow_coefficients(a, slow);
+    const Dual fast = sin(a * kPi) * (Tables::kSpacing / kPi);
+    for (int q = team.rank; q < count; q += team.size) {
+      const Dual c = q < kSlow ? slow[q] : fast * exp((1 - a) * log_rate(q));
+      use(q, q < kSlow ? slow_node(q) * std::exp(log_rate(kSlow - 1)) : std::exp(log_rate(q)), c);
+    }
   }
 
-  FDE_DEVICE void operator()(Team& team) const {
-    Mode* modes = reinterpret_cast<Mode*>(team.shared);
-    for (int64_t order = team.task; order < tables.orders; order += team.tasks) {
-      const Dual a(alpha[order], 1), scale = exp(a * log_h);
-      Dual slow[kSlow];
-      slow_coefficients(a, slow);
-      const Dual fast = sin(a * kPi) * (Tables::kSpacing / kPi);
-      for (int q = team.rank; q < tables.modes; q += team.size) {
-        const Dual c = q < kSlow ? slow[q] : fast * exp((1 - a) * log_rate(q));
-        modes[q] =
-            mode(q < kSlow ? slow_node(q) * std::exp(log_rate(kSlow - 1)) : std::exp(log_rate(q)),
-                 c * scale);
-      }
-      team.sync();
-      if (order == 0) write_powers(team, modes);
-      write_weights(team, modes, a, scale, tables.weights + order * tables.per_order());
-      team.sync();
+  // c exp(-s t), integrated against a box, a hat, and the half of x_0's hat that is before t = 0.
+  FDE_DEVICE static Mode mode(double s, Dual c) {
+    const double box = -std::expm1(-s) / s;
+    double half_hat = (1 - box) / s;
+    if (s < 0.05) {
+      half_hat = 0;
+      for (int k = 10; k >= 2; --k) half_hat = (1 - s * half_hat) * (1.0 / k);
     }
+    return {s, std::exp(-s), {c * box, c * (box * box)}, c * -half_hat};
   }
 
  private:
   // The ladder of rates. Rung kSlow - 1 and all below it are the slow modes.
   FDE_DEVICE double log_rate(int q) const {
-    return std::log(Tables::kFastest) - Tables::kSpacing * (tables.modes - 1 - q);
+    return std::log(Tables::kFastest) - Tables::kSpacing * (count - 1 - q);
   }
   FDE_DEVICE static double slow_node(int q) {
     return 0.5 - 0.5 * std::cos(kPi * (q + 0.5) / kSlow);
@@ -148,18 +153,43 @@ struct MakeHistoryTables {
       for (int i = k; i < kSlow - 1; ++i) c[i] = c[i] - c[i + 1];
     }
   }
+};
 
-  // c exp(-s t), integrated against a box, a hat, and the half of x_0's hat that is before t = 0.
-  FDE_DEVICE static Mode mode(double s, Dual c) {
-    const double box = -std::expm1(-s) / s;
-    double half_hat = (1 - box) / s;
-    if (s < 0.05) {
-      half_hat = 0;
-      for (int k = 10; k >= 2; --k) half_hat = (1 - s * half_hat) * (1.0 / k);
-    }
-    return {s, std::exp(-s), {c * box, c * (box * box)}, c * -half_hat};
+// Fills the tables for the orders `alpha` and the step `h`.
+template <class T>
+struct MakeHistoryTables {
+  using Tables = HistoryTables<T>;
+
+  Tables tables;
+  const double* alpha;
+  double log_h;
+
+  explicit MakeHistoryTables(Call& call)
+      : tables(call, true),
+        alpha(call.array<double>("alpha", tables.orders)),
+        log_h(std::log(call.real("h"))) {}
+
+  Geometry geometry(const Limits& limits) const {
+    const int64_t tasks = Team::kOnGpu ? lesser(tables.orders, 16 * limits.workers)
+                                       : spread(tables.orders, 16, limits).tasks;
+    return {tasks, 128, int64_t(tables.modes * sizeof(Mode))};
   }
 
+  FDE_DEVICE void operator()(Team& team) const {
+    Mode* modes = reinterpret_cast<Mode*>(team.shared);
+    for (int64_t order = team.task; order < tables.orders; order += team.tasks) {
+      const Dual a(alpha[order], 1), scale = exp(a * log_h);
+      Ladder<T>{tables.modes}.each(team, a, [&](int q, double rate, Dual c) {
+        modes[q] = Ladder<T>::mode(rate, c * scale);
+      });
+      team.sync();
+      if (order == 0) write_powers(team, modes);
+      write_weights(team, modes, a, scale, tables.weights + order * tables.per_order());
+      team.sync();
+    }
+  }
+
+ private:
   FDE_DEVICE void write_powers(Team& team, const Mode* modes) const {
     // Far below rounding, and zero keeps slow subnormal numbers out of the sums.
     auto flushed = [](double x) { return x < 1e-20 ? 0.0 : x; };
@@ -198,12 +228,11 @@ struct MakeHistoryTables {
         for (int lag = 1; lag < kBlock; ++lag)
           near[lag] = near[lag] + (term = term * modes[q].decay);
       }
-      // Lag 0 reaches the kernel's singularity, which no mode does.
-      const Dual box = scale / gamma(a + 1), newest = box / (a + 1);
-      near[0] = rule == kRectangle ? box : newest * expm1(a * std::log(2.0)) * 2;
+      const Closest closest(a, scale);
+      near[0] = closest.lag_zero[rule];
       FDE_UNROLL
       for (int lag = 0; lag < kBlock; ++lag) write(rule, lag, near[lag]);
-      write(rule, Tables::kNewest, rule == kTrapezoid ? newest : 0);
+      write(rule, Tables::kNewest, rule == kTrapezoid ? closest.newest : 0);
     }
   }
 };
