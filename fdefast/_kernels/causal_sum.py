@@ -1,0 +1,169 @@
+"""The Caputo history sum over whole sequences, on even and uneven grids."""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fdefast._kernels import ops
+from fdefast._kernels.native import launch
+
+WIDEST_GRID = 1e100  # the span over the shortest step; the number of modes grows with its logarithm
+MOST_STEPS = 2**31 - 1
+
+
+class Rule(enum.IntEnum):
+    """What the integrand does between samples, numbered as in csrc/core/causal_tables.h."""
+
+    RECTANGLE = 0  # it is x[j] from t[j] to t[j + 1]
+    TRAPEZOID = 1  # it is linear
+    GRUNWALD = 2  # the Grunwald-Letnikov sum, on even grids and for orders up to 1
+
+
+class Grid(NamedTuple):
+    """Increasing times, with what a launch must know of them without asking the device."""
+
+    h: float  # the shortest step
+    span: float
+    times: Tensor | None = None  # float64; None where all steps are h
+
+
+def _shape(x: Tensor, alpha: Tensor, dim: int, adjoint: bool) -> list[int]:
+    shape = [len(alpha), *x.shape[1:]]
+    shape[dim] += -1 if adjoint else 1
+    return shape
+
+
+def _compute(
+    x: Tensor,
+    alpha: Tensor,
+    t: Tensor | None,
+    h: float,
+    span: float,
+    dim: int,
+    rule: int,
+    adjoint: bool,
+    slope: bool,
+) -> Tensor:
+    shape, steps = _shape(x, alpha, dim, adjoint), x.shape[dim] - adjoint
+    if steps == 0 or 0 in shape:
+        return x.new_zeros(shape)
+    arguments: dict[str, Any] = {
+        "x": x.contiguous(),
+        "input_per_order": x.shape[0] > 1,
+        "alpha": alpha.contiguous(),
+        "orders": shape[0],
+        "series": math.prod(shape[1:]) // shape[dim],
+        "steps": steps,
+        "inner": math.prod(shape[dim + 1 :]),
+        "h": h,
+        "rule": rule,
+        "adjoint": adjoint,
+        "slope": slope,
+    }
+    if t is None:
+        kernel = "causal_sum"
+        arguments |= launch("chunk_tables", x, **arguments)
+    else:
+        kernel = "uneven_causal_sum"
+        arguments |= {"t": t.contiguous(), "span": span}
+    made = launch(kernel, x, **arguments)
+    if "sums" not in made:  # long series were cut into segments, and only their totals are known
+        made = launch(kernel, x, totals=made["totals"], **arguments)
+    return made["sums"].resize_(shape)  # a view could not be changed in place later
+
+
+def _fake(x: Tensor, alpha: Tensor, *settings: Any) -> Tensor:
+    _, _, _, dim, _, adjoint, _ = settings
+    return x.new_empty(_shape(x, alpha, dim, adjoint))
+
+
+_OP = ops.define(
+    "causal_sum(Tensor x, Tensor alpha, Tensor? t, float h, float span, int dim, int rule, "
+    "bool adjoint, bool slope) -> Tensor",
+    _compute,
+    _fake,
+)
+
+
+@dataclass(frozen=True)
+class _Map:
+    """One of four linear maps: the sum or its d/dalpha, as it stands or transposed."""
+
+    h: float
+    span: float
+    dim: int
+    rule: int
+    adjoint: bool = False
+    slope: bool = False
+
+    def transposed(self) -> "_Map":
+        return _Map(self.h, self.span, self.dim, self.rule, not self.adjoint, self.slope)
+
+    def differentiated(self) -> "_Map":
+        if self.slope:
+            raise NotImplementedError("fdefast has no second derivative of a sum in its order")
+        return _Map(self.h, self.span, self.dim, self.rule, self.adjoint, True)
+
+    def __call__(self, x: Tensor, alpha: Tensor, t: Tensor | None) -> Tensor:
+        # A Function costs as much as a short sum, so it is skipped where nothing can be tracked.
+        tracked = (
+            (torch.is_grad_enabled() and (x.requires_grad or alpha.requires_grad))
+            or torch._C._are_functorch_transforms_active()
+            or torch.autograd.forward_ad._current_level >= 0
+        )
+        return (_CausalSum.apply if tracked else _CausalSum.forward)(x, alpha, t, self)
+
+
+class _CausalSum(torch.autograd.Function):
+    """Each derivative of a map is another of the four, so it is differentiable in turn."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, alpha: Tensor, t: Tensor | None, map: _Map) -> Tensor:
+        return _OP(x, alpha, t, map.h, map.span, map.dim, map.rule, map.adjoint, map.slope)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        *tensors, ctx.map = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        x, alpha, t = ctx.saved_tensors
+        of_x = of_alpha = None
+        if gradient is not None and ctx.needs_input_grad[0]:
+            of_x = ctx.map.transposed()(gradient, alpha, t).sum_to_size(x.shape)
+        if gradient is not None and ctx.needs_input_grad[1]:
+            terms = gradient * ctx.map.differentiated()(x, alpha, t)
+            of_alpha = terms.sum(tuple(range(1, terms.ndim))).to(alpha.dtype)
+        return of_x, of_alpha, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor | None, dalpha: Tensor | None, *_: None) -> Any:
+        x, alpha, t = ctx.saved_tensors
+        change = 0 if dx is None else ctx.map(dx, alpha, t)
+        if dalpha is not None:
+            dalpha = dalpha.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
+            change = change + dalpha * ctx.map.differentiated()(x, alpha, t)
+        return change
+
+
+def causal_sum(x: Tensor, alpha: Tensor, grid: Grid, rule: Rule, dim: int) -> Tensor:
+    """The fractional integral of `x` from t[0] to each t[n], from the samples before n alone.
+
+    `alpha` holds float64 orders in [0, 2]. `x` is float32 or float64, with a leading axis of one
+    entry or of one for each order, and time along `dim >= 1`. The result has an entry for each
+    order, and one more time than `x`, since it starts with the empty sum. The trapezoid rule's term
+    in x[n] itself, x[n] (t[n] - t[n - 1])^alpha / Gamma(alpha + 2), is left to the caller.
+
+    Time and memory are linear in the length. Up to order 1 each weight is good to rounding; beyond,
+    errors are relative to the largest weight.
+    """
+    return _Map(grid.h, grid.span, dim, int(rule))(x, alpha, grid.times)

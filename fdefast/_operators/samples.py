@@ -1,0 +1,176 @@
+"""Checks the arguments of the operators on samples, and gives their results the caller's form."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fdefast._kernels.causal_sum import MOST_STEPS, WIDEST_GRID, Grid
+from fdefast._kernels.native import has_kernels
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Checked samples, their grid and the orders to apply."""
+
+    values: Tensor  # float32 or float64, with a leading axis of one entry
+    dim: int  # of the grid, in `values`
+    grid: Grid
+    orders: Tensor  # 1-D, float64
+    lowest: float  # bounds on the orders, known without asking the device
+    highest: float
+    several: bool  # whether the result keeps its axis of orders
+    dtype: torch.dtype  # of the result
+    device: torch.device
+
+    @property
+    def count(self) -> int:
+        return self.values.shape[self.dim]
+
+    def aligned(self, table: Tensor) -> Tensor:
+        """A table of (orders or 1, samples or 1), made to broadcast against `values`."""
+        shape = [1] * self.values.ndim
+        shape[0], shape[self.dim] = table.shape
+        return table.to(self.values.dtype).reshape(shape)
+
+    def deliver(self, result: Tensor) -> Tensor:
+        """A result for every order, in the shape, dtype and place that the caller expects."""
+        if self.dtype.is_complex:
+            result = torch.complex(*result.unbind(-1))
+        return (result if self.several else result.squeeze(0)).to(self.dtype).to(self.device)
+
+
+def read_samples(
+    y: Any, grid: Any, order: Any, dim: int, *, names: tuple[str, str], most: float
+) -> Samples:
+    """Check an operator's arguments. `names` are its grid's and order's; `most` caps the order."""
+    y = _tensor(y, "y")
+    if y.ndim == 0:
+        raise ValueError("y must have an axis of samples, but it is a single number")
+    if not isinstance(dim, int | np.integer):
+        raise TypeError(f"dim must be an integer, not {type(dim).__name__}")
+    if not -y.ndim <= dim < y.ndim:
+        raise ValueError(f"dim is {dim}, but y has shape {tuple(y.shape)}")
+    count = y.shape[dim]
+    if not 2 <= count <= MOST_STEPS:
+        raise ValueError(f"y needs from 2 to {MOST_STEPS:,} samples along dim, but has {count:,}")
+
+    dtype = y.dtype if y.is_floating_point() or y.is_complex() else torch.float64
+    device = y.device if has_kernels(y.device) else torch.device("cpu")
+    values = y.to(device).to(torch.promote_types(dtype, torch.float32))
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    orders, lowest, highest = _read_orders(order, names[1], most, device)
+    return Samples(
+        values.unsqueeze(0),
+        int(dim) % y.ndim + 1,
+        _read_grid(grid, names[0], count, device),
+        orders.reshape(-1),
+        lowest,
+        highest,
+        orders.ndim == 1,
+        dtype,
+        y.device,
+    )
+
+
+def _tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        # torch takes neither negative strides nor read-only memory.
+        return torch.from_numpy(np.require(value, requirements=["C", "W", "E"]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from None
+
+
+def _real_tensor(value: Any, name: str) -> Tensor:
+    tensor = _tensor(value, name)
+    if tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must be real, not {tensor.dtype}")
+    if tensor.ndim > 1:
+        raise ValueError(f"{name} must be a number or 1-D, but has shape {tuple(tensor.shape)}")
+    return tensor
+
+
+def _is_unreadable(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _extremes(tensor: Tensor) -> tuple[float, float]:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # vmap hides the values
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    if tensor.numel() == 1:
+        value = tensor.item()
+        return value, value
+    lowest, highest = torch.stack(torch.aminmax(tensor.detach())).cpu()
+    return lowest.item(), highest.item()
+
+
+def _read_orders(
+    order: Any, name: str, most: float, device: torch.device
+) -> tuple[Tensor, float, float]:
+    if isinstance(order, float):  # filled on the device, since a copy would wait for it
+        orders = torch.full((), order, dtype=torch.float64, device=device)
+        lowest = highest = order
+    else:
+        orders = _real_tensor(order, name)
+        if orders.numel() == 0:
+            raise ValueError(f"{name} holds no orders")
+        if _is_unreadable(orders):
+            return orders.to(device).double(), 0.0, most
+        lowest, highest = _extremes(orders)
+    if not (lowest > 0 and highest <= most and math.isfinite(highest)):
+        allowed = f"in (0, {most:g}]" if math.isfinite(most) else "positive and finite"
+        raise ValueError(f"{name} must be {allowed}, but holds {highest if lowest > 0 else lowest}")
+    return orders.to(device).double(), lowest, highest
+
+
+def _read_grid(grid: Any, name: str, count: int, device: torch.device) -> Grid:
+    if isinstance(grid, float):
+        return _even_grid(grid, name, count)
+    points = _real_tensor(grid, name)
+    if points.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"this operator has no gradient in {name}: pass {name}.detach()")
+    if _is_unreadable(points):
+        raise ValueError(f"a CUDA graph cannot read {name}: pass the grid's spacing as a number")
+    if points.ndim == 0:
+        return _even_grid(float(points), name, count)
+    if len(points) != count:
+        raise ValueError(f"{name} has {len(points)} points, but y has {count} samples along dim")
+
+    if not points.is_floating_point():  # float64 would round large counts of nanoseconds
+        points = (points.long() - points[0].long()).to(device).double()
+    rounding = torch.finfo(points.dtype).eps
+    points = (points if has_kernels(points.device) else points.cpu()).double()
+    first, last = points[:: count - 1].cpu().unbind()
+    start, end = first.item(), last.item()
+    span = end - start
+    if not 0 < span < math.inf:
+        raise ValueError(f"{name} must be finite and increasing, but runs from {start} to {end}")
+
+    # Points that differ from an even grid by their own rounding are that grid.
+    even = torch.linspace(start, end, count, dtype=torch.float64, device=points.device)
+    below, above = _extremes(even.sub_(points))
+    if max(-below, above) <= min(2 * rounding * max(-start, end), span / (count - 1) / 4):
+        return _even_grid(span / (count - 1), name, count)
+
+    steps = points.diff()
+    shortest, _ = _extremes(steps)
+    if not shortest > 0:
+        at = int((steps > 0).int().argmin())
+        raise ValueError(
+            f"{name} must be finite and increasing, but {name}[{at + 1}] does not exceed {name}[{at}]"
+        )
+    if span > WIDEST_GRID * shortest:
+        raise ValueError(f"{name} spans more than {WIDEST_GRID:g} of its shortest step, {shortest}")
+    return Grid(shortest, span, points.to(device))
+
+
+def _even_grid(h: float, name: str, count: int) -> Grid:
+    if not 0 < h < math.inf:
+        raise ValueError(f"{name}, as a spacing, must be positive and finite, but is {h}")
+    return Grid(h, h * (count - 1))
