@@ -111,8 +111,30 @@ template <class V, int... I>
 FDE_DEVICE auto joined(V low, V high, std::integer_sequence<int, I...>) {
   return __builtin_shufflevector(low, high, I...);
 }
+template <int Half, class V, int... I>
+FDE_DEVICE V interleaved(V a, V b, std::integer_sequence<int, I...>) {
+  constexpr int kCount = sizeof...(I);
+  return __builtin_shufflevector(a, b, (Half * kCount / 2 + I / 2 + I % 2 * kCount)...);
+}
 
 }  // namespace detail
+
+// Transposes a square of values, one pack to a row.
+template <class V, int N>
+FDE_DEVICE void transpose(V (&rows)[N]) {
+  FDE_UNROLL
+  for (int round = 0; round < __builtin_ctz(N); ++round) {
+    V mixed[N];
+    FDE_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      constexpr std::make_integer_sequence<int, N> kAll;
+      mixed[2 * i] = detail::interleaved<0>(rows[i], rows[i + N / 2], kAll);
+      mixed[2 * i + 1] = detail::interleaved<1>(rows[i], rows[i + N / 2], kAll);
+    }
+    FDE_UNROLL
+    for (int i = 0; i < N; ++i) rows[i] = mixed[i];
+  }
+}
 
 template <class V>
 FDE_DEVICE Scalar<V> sum_lanes(V v) {
