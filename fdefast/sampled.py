@@ -59,9 +59,9 @@ def grunwald_letnikov(y: _Data, t: _Data, alpha: _Data, *, dim: int = -1) -> Ten
 
         h^-alpha  sum_{k <= n}  (-1)^k binomial(alpha, k) y[n - k],
 
-    which tends to the Riemann-Liouville derivative with error O(h), and is finite at t[0]. An uneven
-    grid has no such sum beyond n = 0, so there the result is that limit, from `riemann_liouville`.
-    See `fdefast.sampled` for the arguments.
+    which tends to the Riemann-Liouville derivative with error O(h), and is finite at t[0]. An
+    uneven grid has no such sum beyond n = 0, so there the result is that limit, as in
+    `riemann_liouville`. See `fdefast.sampled` for the arguments.
     """
     return _derivative(_grunwald_letnikov, _read(y, t, alpha, dim))
 
@@ -132,8 +132,7 @@ def _trapezoid(data: Samples, orders: Tensor, earlier: Tensor, newest: Tensor) -
 
 def _caputo(data: Samples, orders: Tensor, whole: int) -> Tensor:
     if whole == 1:
-        slopes = _slopes(data, data.count)
-        return causal_sum(slopes, 1 - orders, data.grid, Rule.RECTANGLE, data.dim)
+        return causal_sum(data.values, 1 - orders, data.grid, Rule.SLOPES, data.dim)
     # The curvature at t[n] needs the next sample, so the one before it ends the integral to t[n].
     inner = _curvatures(data, data.count)
     first = inner.narrow(data.dim, 0, 1)

@@ -17,7 +17,7 @@ def make_grid(steps, even, device):
 
 
 def dense_weights(t, a, rule):
-    """(steps + 1, steps), by integrating the kernel in closed form."""
+    """(sums, samples), by integrating the kernel in closed form."""
     lag = t[:, None] - t
     if rule == Rule.GRUNWALD:
         k = torch.arange(len(t))[:, None] - 1 - torch.arange(len(t) - 1)
@@ -28,6 +28,8 @@ def dense_weights(t, a, rule):
     def ramp(power):
         return torch.where(lag > 0, lag, 1) ** power * (lag > 0) / torch.lgamma(power + 1).exp()
 
+    if rule == Rule.SLOPES:
+        return -ramp(a).diff(dim=1) / t.diff() @ torch.eye(len(t)).double().diff(dim=0)
     if rule == Rule.RECTANGLE:
         return -ramp(a).diff(dim=1)
     mean = -ramp(a + 1).diff(dim=1) / t.diff()
@@ -39,17 +41,28 @@ def assert_near(result, expected, tolerance):
     assert (result.cpu() - expected).abs().max() <= tolerance * expected.abs().max()
 
 
-CASES = [(rule, True) for rule in Rule] + [(Rule.RECTANGLE, False), (Rule.TRAPEZOID, False)]
+CASES = [(rule, True) for rule in Rule] + [(r, False) for r in Rule if r != Rule.GRUNWALD]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("rule", "even"), CASES)
 @pytest.mark.parametrize(
     "shape",
-    [(1, 1, 1), (37, 7, 1), (3, 64, 1), (2, 65, 3), (1, 129, 35), (11, 151, 1), (1, 400, 2)],
+    [
+        (1, 1, 1),
+        (37, 7, 1),
+        (3, 64, 1),
+        (2, 65, 3),
+        (1, 129, 35),
+        (11, 151, 1),
+        (1, 400, 2),
+        (14, 131, 41),
+        (301, 70, 1),
+    ],
 )
 def test_sums_and_gradients_equal_the_dense_product(device, dtype, rule, even, shape):
     grid, t = make_grid(shape[1], even, device)
+    shape = (shape[0], shape[1] + (rule == Rule.SLOPES), shape[2])
     orders = [0.05, 0.7, 1.0] if rule == Rule.GRUNWALD else [0.05, 1.0, 1.3]
     alpha = torch.tensor(orders, dtype=torch.float64, requires_grad=True)
     x = torch.randn(3 if shape[0] % 2 else 1, *shape, dtype=torch.float64, requires_grad=True)
@@ -107,12 +120,13 @@ def test_a_series_cut_into_segments_keeps_its_history_and_its_adjoint(device, ev
 
 @pytest.mark.parametrize(("rule", "even"), CASES)
 @pytest.mark.parametrize("at", [1, 37, 64, 170])
-def test_not_even_a_nan_reaches_the_past_or_another_series(device, rule, even, at):
+@pytest.mark.parametrize("series", [2, 800])
+def test_not_even_a_nan_reaches_the_past_or_another_series(device, rule, even, at, series):
     grid, _ = make_grid(200, even, device)
     alpha = torch.tensor([0.4], dtype=torch.float64, device=device)
-    x = torch.randn(1, 2, 200, device=device)
+    x = torch.randn(1, series, 200 + (rule == Rule.SLOPES), device=device)
     clean = causal_sum(x, alpha, grid, rule, 2)
-    x[0, 0, at] = torch.nan
+    x[0, 0, at + (rule == Rule.SLOPES)] = torch.nan
     spoilt = causal_sum(x, alpha, grid, rule, 2)
     assert torch.equal(spoilt[0, 0, : at + 1], clean[0, 0, : at + 1])
     assert torch.equal(spoilt[0, 1], clean[0, 1])
@@ -121,11 +135,12 @@ def test_not_even_a_nan_reaches_the_past_or_another_series(device, rule, even, a
 
 @pytest.mark.parametrize("even", [True, False])
 @pytest.mark.parametrize("adjoint", [False, True])
-def test_the_op_passes_opcheck(device, even, adjoint):
+@pytest.mark.parametrize("rule", [Rule.TRAPEZOID, Rule.SLOPES])
+def test_the_op_passes_opcheck(device, even, adjoint, rule):
     grid, _ = make_grid(70, even, device)
-    x = torch.randn(1, 3, 70 + adjoint, device=device).transpose(1, 2)
+    x = torch.randn(1, 3, 70 + (adjoint or rule == Rule.SLOPES), device=device).transpose(1, 2)
     alpha = torch.tensor([0.3, 0.9], dtype=torch.float64, device=device)
-    arguments = (x, alpha, grid.times, grid.h, grid.span, 1, 1, adjoint, False)
+    arguments = (x, alpha, grid.times, grid.h, grid.span, 1, int(rule), adjoint, False)
     torch.library.opcheck(torch.ops.fdefast.causal_sum.default, arguments)
 
 

@@ -220,7 +220,7 @@ def test_a_cuda_graph_replays_with_new_samples_and_orders(operator):
         ({"alpha": 1j}, TypeError, "alpha must be real"),
         ({"alpha": None}, TypeError, "alpha must be a tensor"),
         ({"t": [0, 1, 2]}, ValueError, "t has 3 points"),
-        ({"t": [0, 1, 1, 2]}, ValueError, r"t\[2\] does not exceed t\[1\]"),
+        ({"t": [0, 1, 1, 2]}, ValueError, r"t\[2\] is not above t\[1\]"),
         ({"t": [0, math.nan, 1, 2]}, ValueError, "t must be finite"),
         ({"t": [3, 2, 1, 0]}, ValueError, "t must be finite and increasing"),
         ({"t": [0, 1e-200, 1, 2]}, ValueError, "t spans more than"),

@@ -5,6 +5,9 @@
 //   sum[n + 1] = sum_{j <= n} w[n - j] x_j + start[n] x_0,
 //
 // the integral at step n + 1 less its newest term. The adjoint maps N + 1 gradients to N.
+//
+// With `of_slopes`, x_n is the slope between N + 1 given samples. The adjoint then gives the
+// gradients of their differences.
 #pragma once
 
 #include "core/history_tables.h"
@@ -20,7 +23,7 @@ constexpr int kStrip = kAbreast * kLanes<T>;
 template <class T>
 struct CausalSeries {
   int64_t orders, series, steps, inner;
-  bool adjoint;
+  bool adjoint, of_slopes;
   int64_t input_stride;  // from order to order
   const T* input;
 
@@ -29,21 +32,24 @@ struct CausalSeries {
         series(call.integer("series")),
         steps(call.integer("steps")),
         inner(call.integer("inner")),
-        adjoint(call.integer("adjoint")) {
+        adjoint(call.integer("adjoint")),
+        of_slopes(call.integer("of_slopes")) {
     require(orders > 0 && series > 0 && steps > 0 && inner > 0 && series % inner == 0,
             "the sizes of the series are out of range");
-    const int64_t count = series * (steps + adjoint);
+    const int64_t count = series * input_length();
     input_stride = call.integer("input_per_order") ? count : 0;
     input = call.array<T>("x", (orders - 1) * input_stride + count);
   }
 
+  FDE_INLINE bool takes_differences() const { return of_slopes && !adjoint; }
+  FDE_INLINE int64_t input_length() const { return steps + (adjoint || of_slopes); }
   int64_t output_count() const { return orders * series * (steps + !adjoint); }
 
   // From one step to the next, in the order of work: the adjoint runs backward in time.
   FDE_INLINE int64_t stride() const { return adjoint ? -inner : inner; }
   // Where a series has its first step in that order. The sum before it, 0, is not a step.
   FDE_INLINE int64_t first_input(int64_t order, int64_t index) const {
-    return order * input_stride + origin(index, steps + adjoint) + (adjoint ? steps * inner : 0);
+    return order * input_stride + origin(index, input_length()) + (adjoint ? steps * inner : 0);
   }
   FDE_INLINE int64_t first_output(int64_t order, int64_t index) const {
     return origin(order * series + index, steps + !adjoint) + (adjoint ? steps - 1 : 1) * inner;

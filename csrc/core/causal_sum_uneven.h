@@ -21,7 +21,7 @@ class UnevenCausalSum {
     const double range = call.real("span") / unit_;
     require(range >= 1 && range <= 1e100, "the grid's span is out of range for its shortest step");
     require(call.integer("rule") < kRules, "this rule needs an even grid");
-    modes_ = HistoryTables<double>::modes_for(range);
+    modes_ = HistoryTables<T>::modes_for(range);
     width_ = round_up(modes_, kStrip<double>);
     group_ = int(lesser<int64_t>(data_.series, kGroup));
     // A segment starts by adding up all earlier ones, which must not outweigh its own steps.
@@ -80,7 +80,7 @@ class UnevenCausalSum {
       rows[kInverse * width_ + q] = unit_ / rate;
       rows[kGain * width_ + q] = part(c * scale);
     };
-    Ladder<double>{modes_}.each(team, a, write);
+    Ladder<T>{modes_}.each(team, a, write);
     for (int q = team.rank; q < width_; q += team.size) {
       if (q >= modes_) write(q, 1, 0);
     }
@@ -177,18 +177,23 @@ class UnevenCausalSum {
     const int64_t end = lesser(data_.steps, (job.segment + 1) * jobs_.segment_length);
     for (int64_t m = job.segment * jobs_.segment_length; m < end; ++m) {
       const int64_t offset = m * data_.stride();
-      double x[kGroup];
+      const double h = interval<Adjoint>(m), factor = data_.of_slopes ? 1 / h : 1;
+      double x[kGroup] = {};
       V sums[kGroup] = {};
       FDE_UNROLL
-      for (int s = 0; s < kGroup; ++s) x[s] = s < members ? data_.input[input[s] + offset] : 0;
+      for (int s = 0; s < kGroup; ++s) {
+        if (s == members) break;
+        const T* at = data_.input + input[s] + offset;
+        x[s] = data_.takes_differences() ? (double(at[data_.inner]) - at[0]) * factor : at[0];
+      }
       advance<Adjoint>(team, m, members, x, sums, rows);
       if (!jobs_.sums) continue;
-      const double weight = part(own * exp(a * std::log(interval<Adjoint>(m))));
+      const double weight = part(own * exp(a * std::log(h)));
       FDE_UNROLL
       for (int s = 0; s < kGroup; ++s) {
         if (s == members) break;
         const double sum = sum_strip(team, sums[s]) + weight * x[s];
-        if (team.rank == 0) jobs_.output[output[s] + offset] = T(sum);
+        if (team.rank == 0) jobs_.output[output[s] + offset] = T(Adjoint ? sum * factor : sum);
       }
     }
     for (int s = 0; !jobs_.sums && s < members; ++s) {

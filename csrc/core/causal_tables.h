@@ -1,12 +1,9 @@
 // The modes of history_tables.h, laid out for sums over chunks of an even grid.
 #pragma once
 
-#include "core/causal_layout.h"
+#include "core/causal_tile.h"
 
 namespace fdefast {
-
-// The most steps in a chunk. A step costs half of this within its chunk, and the scan less for it.
-constexpr int kChunk = 64;
 
 // A rule of the even grid alone: w[k] = h^a Gamma(k + a) / (Gamma(a) k!), for a in [0, 1].
 constexpr int kGrunwald = kRules;
@@ -54,14 +51,15 @@ struct MakeChunkTables {
   const double* alpha;
   double log_h;
   int rule;
-  bool slope;
+  bool slope, of_slopes;
 
   explicit MakeChunkTables(Call& call)
       : tables(call, true),
         alpha(call.array<double>("alpha", tables.orders)),
         log_h(std::log(call.real("h"))),
         rule(int(call.integer("rule"))),
-        slope(call.integer("slope")) {
+        slope(call.integer("slope")),
+        of_slopes(call.integer("of_slopes")) {
     require(rule >= 0 && rule <= kGrunwald, "unknown rule");
   }
 
@@ -76,7 +74,7 @@ struct MakeChunkTables {
     double* rates = powers + kChunk * tables.width;
     double* gains = rates + tables.width;
     for (int64_t order = team.task; order < tables.orders; order += team.tasks) {
-      const Dual a(alpha[order], 1), scale = exp(a * log_h);
+      const Dual a(alpha[order], 1), scale = exp((a - double(of_slopes)) * log_h);
       write_gains(team, order, a, scale, rates, gains);
       team.sync();
       if (order == team.task) {

@@ -7,20 +7,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fdefast._kernels import ops
 from fdefast._kernels.native import launch
 
 WIDEST_GRID = 1e100  # the span over the shortest step; the number of modes grows with its logarithm
 MOST_STEPS = 2**31 - 1
+_CHUNK = 64  # as in csrc/core/causal_tile.h
+_LARGEST_MATRIX = 1024  # steps; beyond, following the modes of an uneven grid is cheaper
 
 
 class Rule(enum.IntEnum):
-    """What the integrand does between samples, numbered as in csrc/core/causal_tables.h."""
+    """What the integrand does between samples, the first three numbered as in the kernels."""
 
     RECTANGLE = 0  # it is x[j] from t[j] to t[j + 1]
     TRAPEZOID = 1  # it is linear
     GRUNWALD = 2  # the Grunwald-Letnikov sum, on even grids and for orders up to 1
+    SLOPES = 3  # it is the slope of the broken line through x: RECTANGLE on the differences
 
 
 class Grid(NamedTuple):
@@ -31,9 +35,10 @@ class Grid(NamedTuple):
     times: Tensor | None = None  # float64; None where all steps are h
 
 
-def _shape(x: Tensor, alpha: Tensor, dim: int, adjoint: bool) -> list[int]:
+def _shape(x: Tensor, alpha: Tensor, dim: int, rule: int, adjoint: bool) -> list[int]:
     shape = [len(alpha), *x.shape[1:]]
-    shape[dim] += -1 if adjoint else 1
+    if rule != Rule.SLOPES:
+        shape[dim] += -1 if adjoint else 1
     return shape
 
 
@@ -48,37 +53,53 @@ def _compute(
     adjoint: bool,
     slope: bool,
 ) -> Tensor:
-    shape, steps = _shape(x, alpha, dim, adjoint), x.shape[dim] - adjoint
+    shape, of_slopes = _shape(x, alpha, dim, rule, adjoint), rule == Rule.SLOPES
+    steps = x.shape[dim] - (adjoint or of_slopes)
     if steps == 0 or 0 in shape:
         return x.new_zeros(shape)
+    series = math.prod(shape[1:]) // shape[dim]
     arguments: dict[str, Any] = {
         "x": x.contiguous(),
         "input_per_order": x.shape[0] > 1,
         "alpha": alpha.contiguous(),
         "orders": shape[0],
-        "series": math.prod(shape[1:]) // shape[dim],
+        "series": series,
         "steps": steps,
         "inner": math.prod(shape[dim + 1 :]),
         "h": h,
-        "rule": rule,
+        "rule": Rule.RECTANGLE if of_slopes else rule,
+        "of_slopes": of_slopes,
         "adjoint": adjoint,
         "slope": slope,
     }
     if t is None:
         kernel = "causal_sum"
         arguments |= launch("chunk_tables", x, **arguments)
+    elif steps <= _LARGEST_MATRIX and series >= 4 * steps:  # enough series to repay the matrix
+        kernel = "causal_product"
+        identity = torch.eye(steps, dtype=x.dtype, device=x.device)[None]
+        sums = _compute(identity, alpha, t, h, span, 2, arguments["rule"], False, slope)[..., 1:]
+        if of_slopes:
+            sums = (sums / t.diff()[:, None]).to(x.dtype)
+        padding = (0, -steps % _CHUNK) * 2
+        arguments["matrix"] = pad(sums.mT.flip(1, 2) if adjoint else sums, padding).contiguous()
     else:
         kernel = "uneven_causal_sum"
         arguments |= {"t": t.contiguous(), "span": span}
     made = launch(kernel, x, **arguments)
     if "sums" not in made:  # long series were cut into segments, and only their totals are known
         made = launch(kernel, x, totals=made["totals"], **arguments)
+    if of_slopes and adjoint:
+        shape[dim] = 1
+        zeros = x.new_zeros(shape)
+        shape[dim] = steps
+        return made["sums"].view(shape).diff(dim=dim, prepend=zeros, append=zeros).neg_()
     return made["sums"].resize_(shape)  # a view could not be changed in place later
 
 
 def _fake(x: Tensor, alpha: Tensor, *settings: Any) -> Tensor:
-    _, _, _, dim, _, adjoint, _ = settings
-    return x.new_empty(_shape(x, alpha, dim, adjoint))
+    _, _, _, dim, rule, adjoint, _ = settings
+    return x.new_empty(_shape(x, alpha, dim, rule, adjoint))
 
 
 _OP = ops.define(
@@ -118,6 +139,13 @@ class _Map:
         return (_CausalSum.apply if tracked else _CausalSum.forward)(x, alpha, t, self)
 
 
+def _dots(a: Tensor, b: Tensor) -> Tensor:
+    """The inner product at each order."""
+    if len(a) == 1:  # no array of products to allocate
+        return torch.dot(a.reshape(-1), b.reshape(-1))[None]
+    return (a * b).sum(tuple(range(1, a.ndim)))
+
+
 class _CausalSum(torch.autograd.Function):
     """Each derivative of a map is another of the four, so it is differentiable in turn."""
 
@@ -141,8 +169,7 @@ class _CausalSum(torch.autograd.Function):
         if gradient is not None and ctx.needs_input_grad[0]:
             of_x = ctx.map.transposed()(gradient, alpha, t).sum_to_size(x.shape)
         if gradient is not None and ctx.needs_input_grad[1]:
-            terms = gradient * ctx.map.differentiated()(x, alpha, t)
-            of_alpha = terms.sum(tuple(range(1, terms.ndim))).to(alpha.dtype)
+            of_alpha = _dots(gradient, ctx.map.differentiated()(x, alpha, t)).to(alpha.dtype)
         return of_x, of_alpha, None, None
 
     @staticmethod
@@ -162,6 +189,7 @@ def causal_sum(x: Tensor, alpha: Tensor, grid: Grid, rule: Rule, dim: int) -> Te
     entry or of one for each order, and time along `dim >= 1`. The result has an entry for each
     order, and one more time than `x`, since it starts with the empty sum. The trapezoid rule's term
     in x[n] itself, x[n] (t[n] - t[n - 1])^alpha / Gamma(alpha + 2), is left to the caller.
+    Under `Rule.SLOPES`, `x` has a sample at every time, and the slope before n takes x[n].
 
     Time and memory are linear in the length. Up to order 1 each weight is good to rounding; beyond,
     errors are relative to the largest weight.

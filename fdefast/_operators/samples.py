@@ -163,7 +163,7 @@ def _read_grid(grid: Any, name: str, count: int, device: torch.device) -> Grid:
     if not shortest > 0:
         at = int((steps > 0).int().argmin())
         raise ValueError(
-            f"{name} must be finite and increasing, but {name}[{at + 1}] does not exceed {name}[{at}]"
+            f"{name} must be finite and increasing, but {name}[{at + 1}] is not above {name}[{at}]"
         )
     if span > WIDEST_GRID * shortest:
         raise ValueError(f"{name} spans more than {WIDEST_GRID:g} of its shortest step, {shortest}")
