@@ -208,7 +208,7 @@ struct alignas(64) CausalTile {
           FDE_UNROLL
           for (int k = 0; k < kSide; ++k)
             square[k] = first <= i + k && i + k < last ? fetch(at + (i + k) * stride, kSide) : V{};
-          transpose(square);
+          transpose_square(square);
           FDE_UNROLL
           for (int k = 0; k < kSide; ++k) store(to + k * kPitch + i, square[k]);
         }
@@ -240,7 +240,7 @@ struct alignas(64) CausalTile {
           V square[kSide];
           FDE_UNROLL
           for (int k = 0; k < kSide; ++k) square[k] = load(from + k * kPitch + i);
-          transpose(square);
+          transpose_square(square);
           FDE_UNROLL
           for (int k = 0; k < kSide; ++k) {
             if (first <= i + k && i + k < last) store(to + (at + (i + k) * stride), square[k]);

@@ -69,29 +69,6 @@ FDE_DEVICE void add_columns(const MatrixVector<T>& p, int row) {
   }
 }
 
-template <int Half, class V, int... I>
-FDE_DEVICE V interleaved(V a, V b, std::integer_sequence<int, I...>) {
-  constexpr int kCount = sizeof...(I);
-  return __builtin_shufflevector(a, b, (Half * kCount / 2 + I / 2 + I % 2 * kCount)...);
-}
-
-template <class T>
-FDE_DEVICE void transpose_square(Pack<T> (&rows)[kLanes<T>]) {
-  constexpr int kHalf = kLanes<T> / 2;
-  constexpr auto kIndices = std::make_integer_sequence<int, kLanes<T>>{};
-  FDE_UNROLL
-  for (int round = 0; round < __builtin_ctz(kLanes<T>); ++round) {
-    Pack<T> next[kLanes<T>];
-    FDE_UNROLL
-    for (int i = 0; i < kHalf; ++i) {
-      next[2 * i] = interleaved<0>(rows[i], rows[i + kHalf], kIndices);
-      next[2 * i + 1] = interleaved<1>(rows[i], rows[i + kHalf], kIndices);
-    }
-    FDE_UNROLL
-    for (int i = 0; i < kLanes<T>; ++i) rows[i] = next[i];
-  }
-}
-
 }  // namespace detail
 
 // Calls emit(i, j, pack) with row i of A B from column j on. Rows of B are read in whole packs.
@@ -145,14 +122,14 @@ FDE_OUTLINE void transpose(const Team&, T* to, int64_t to_stride, const T* from,
       if (height == kWidth && width == kWidth) {
         FDE_UNROLL
         for (int i = 0; i < kWidth; ++i) square[i] = load(source + i * from_stride);
-        detail::transpose_square<T>(square);
+        transpose_square(square);
         FDE_UNROLL
         for (int j = 0; j < kWidth; ++j) store(target + j * to_stride, square[j]);
       } else if (kVectorBytes == 64 && height * width > 2 * kWidth) {  // masks are cheap there
         FDE_UNROLL
         for (int i = 0; i < kWidth; ++i)
           square[i] = i < height ? load(source + i * from_stride, width) : Pack<T>{};
-        detail::transpose_square<T>(square);
+        transpose_square(square);
         FDE_UNROLL
         for (int j = 0; j < kWidth; ++j) {
           if (j < width) store(target + j * to_stride, square[j], height);

@@ -128,7 +128,7 @@ FDE_DEVICE V interleaved(V a, V b, std::integer_sequence<int, I...>) {
 
 // Transposes a square of values, one pack to a row.
 template <class V, int N>
-FDE_DEVICE void transpose(V (&rows)[N]) {
+FDE_DEVICE void transpose_square(V (&rows)[N]) {
   FDE_UNROLL
   for (int round = 0; round < __builtin_ctz(N); ++round) {
     V mixed[N];
