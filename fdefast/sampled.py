@@ -75,10 +75,17 @@ def integral(y: _Data, t: _Data, alpha: _Data, *, dim: int = -1) -> Tensor:
     O(h^2) on smooth data. See `fdefast.sampled` for the arguments.
     """
     data = _read(y, t, alpha, dim)
-    if data.highest > 1:  # the weights grow, and the largest one's rounding would swamp the first
-        data = dataclasses.replace(data, values=data.values.double())
-    earlier = data.values.narrow(data.dim, 0, data.count - 1)
-    return data.deliver(_trapezoid(data, data.orders, earlier, data.values))
+    if data.highest <= 1:
+        return data.deliver(_integral(data))
+    # The kernel grows, and every weight has the rounding error of the largest. So the sums run in
+    # float64, and the first hundredth of the span is done again on its own, and so on.
+    data, pieces = dataclasses.replace(data, values=data.values.double()), []
+    while data.count > 1:
+        early = data.within(data.grid.span / 100)
+        kept = early.count if early.count > 1 else 0
+        pieces.append(_integral(data).narrow(data.dim, kept, data.count - kept))
+        data = early
+    return data.deliver(torch.cat(pieces[::-1], data.dim))
 
 
 def _read(y: _Data, t: _Data, alpha: _Data, dim: int) -> Samples:
@@ -128,6 +135,11 @@ def _trapezoid(data: Samples, orders: Tensor, earlier: Tensor, newest: Tensor) -
     weights = torch.nn.functional.pad(weights.expand(-1, data.count - 1), (1, 0))
     history = causal_sum(earlier, orders, data.grid, Rule.TRAPEZOID, data.dim)
     return torch.addcmul(history, data.aligned(weights), newest)
+
+
+def _integral(data: Samples) -> Tensor:
+    earlier = data.values.narrow(data.dim, 0, data.count - 1)
+    return _trapezoid(data, data.orders, earlier, data.values)
 
 
 def _caputo(data: Samples, orders: Tensor, whole: int) -> Tensor:

@@ -32,7 +32,7 @@ def weyl(y: _Data, x: _Data, beta: _Data, *, dim: int = -1) -> Tensor:
     So sin(kx) becomes k^beta sin(kx + pi beta / 2), and a constant becomes 0.
     See `fdefast.spectral` for the arguments.
     """
-    return _apply(lambda order: torch.exp(order * (0.5j * math.pi)), y, x, beta, dim)
+    return _apply(lambda b: torch.polar(torch.ones_like(b), b * (math.pi / 2)), y, x, beta, dim)
 
 
 def riesz(y: _Data, x: _Data, beta: _Data, *, dim: int = -1) -> Tensor:
@@ -41,7 +41,7 @@ def riesz(y: _Data, x: _Data, beta: _Data, *, dim: int = -1) -> Tensor:
     It is minus the fractional Laplacian, and the second derivative at order 2.
     See `fdefast.spectral` for the arguments.
     """
-    return _apply(lambda order: torch.full_like(order, -1), y, x, beta, dim)
+    return _apply(lambda b: torch.full_like(b, -1), y, x, beta, dim)
 
 
 def _apply(phase: Callable[[Tensor], Tensor], y: _Data, x: _Data, beta: _Data, dim: int) -> Tensor:

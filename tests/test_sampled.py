@@ -105,10 +105,14 @@ def test_grunwald_letnikov_on_an_uneven_grid_is_its_limit(device):
     assert_close(result[0], t[1] ** -0.3)
 
 
-def test_a_high_integral_of_a_long_float32_series_is_right_from_its_start(device):
-    t = times(200_000, device=device)
-    result = sampled.integral(torch.ones_like(t).float(), t, 1.9)
-    torch.testing.assert_close(result, power_rule(t, 0, -1.9).float(), rtol=1e-6, atol=0)
+@pytest.mark.parametrize(
+    ("dtype", "grading", "tolerance"),
+    [(torch.float32, 1, 1e-6), (torch.float64, 1, 1e-10), (torch.float64, 12, 1e-10)],
+)
+def test_a_high_integral_is_right_from_its_tiny_start(device, dtype, grading, tolerance):
+    t = times(50_000, grading, device)
+    result = sampled.integral(torch.ones_like(t, dtype=dtype), t, 1.9)
+    torch.testing.assert_close(result, power_rule(t, 0, -1.9).to(dtype), rtol=tolerance, atol=0)
 
 
 @both_grids
@@ -180,6 +184,7 @@ def test_other_kinds_of_data_give_the_same_result(operator):
     expected = operator(torch.tensor(y.copy()).double(), 2.0, 0.5)
     assert_close(operator(y, t + 2**60, np.float32(0.5)), expected)
     assert_close(operator(y.tolist(), 2, 0.5), expected)
+    assert_close(operator(y.astype(">f8"), t, 0.5), expected)
     assert_close(operator(np.broadcast_to(y, (2, 5)), t, 0.5)[1], expected)
     assert_close(operator(y * (1 + 2j), t, 0.5)[1:], expected[1:] * (1 + 2j))
     assert_close(operator(torch.tensor(y.copy()).half(), t, 0.5), expected.half(), 1e-3)

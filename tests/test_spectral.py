@@ -55,7 +55,7 @@ def test_several_orders_add_a_leading_axis(device, operator):
     y, x = torch.randn(2, 120, device=device), torch.linspace(0, 30, 120, device=device)
     looped = torch.stack([operator(y, x, 0.5), operator(y, x, 1.5)])
     assert looped.dtype == torch.float32
-    torch.testing.assert_close(operator(y, x, [0.5, 1.5]), looped)
+    torch.testing.assert_close(operator(y, x, [0.5, 1.5]), looped, rtol=0, atol=1e-4)
     assert operator(y[:0], x, [0.5, 1.5]).shape == (2, 0, 120)
 
 

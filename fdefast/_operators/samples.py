@@ -1,7 +1,7 @@
 """Checks the arguments of the operators on samples, and gives their results the caller's form."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,17 @@ class Samples:
     @property
     def count(self) -> int:
         return self.values.shape[self.dim]
+
+    def within(self, span: float) -> "Samples":
+        """The samples no further than `span` from the first."""
+        h, _, times = self.grid
+        if times is None:
+            count = int(span / h) + 1
+            grid = Grid(h, h * (count - 1))
+        else:
+            count = int((times - times[0] <= span).sum())
+            grid = Grid(h, (times[count - 1] - times[0]).item(), times[:count])
+        return replace(self, values=self.values.narrow(self.dim, 0, count), grid=grid)
 
     def aligned(self, table: Tensor) -> Tensor:
         """A table of (orders or 1, samples or 1), made to broadcast against `values`."""
@@ -81,8 +92,9 @@ def _tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     try:
-        # torch takes neither negative strides nor read-only memory.
-        return torch.from_numpy(np.require(value, requirements=["C", "W", "E"]))
+        # torch takes no negative strides, read-only memory or foreign byte order.
+        array = np.asarray(value)
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from None
 
@@ -113,7 +125,7 @@ def _extremes(tensor: Tensor) -> tuple[float, float]:
 def _read_orders(
     order: Any, name: str, most: float, device: torch.device
 ) -> tuple[Tensor, float, float]:
-    if isinstance(order, float):  # filled on the device, since a copy would wait for it
+    if isinstance(order, float) or type(order) is int:  # a copy to the device would wait
         orders = torch.full((), order, dtype=torch.float64, device=device)
         lowest = highest = order
     else:
