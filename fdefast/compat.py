@@ -47,8 +47,6 @@ def FDEint(
     steps = check_size(problem, _fdeint_steps(problem, h), "the step")
     states = states_on_grid(problem, steps, None, DEBUG)
     solution = states_at_times(problem, states, steps)
-    if solution is states:  # which backward needs, while FDEint's result may be changed in place
-        solution = solution.clone()
     if not return_internals:
         return solution
     times = torch.from_numpy(grid_times(steps)).to(states)
@@ -57,7 +55,7 @@ def FDEint(
 
 def _fdeint_steps(problem: Problem, h: Any) -> Steps:
     """The count of steps depends on rounding in the state's dtype, so that is followed here."""
-    times = torch.from_numpy(problem.times).to(problem.dtype)
+    times = torch.tensor(problem.times, dtype=problem.dtype, device="cpu")
     step = times.diff().min()
     if h is not None:
         asked = step.new_tensor(positive_number("h", h))

@@ -45,28 +45,29 @@ FDE_DEVICE void product_strip(Panels<T> a, const T* b, int b_stride, int rows, i
 
 // Packs of y from `row` on. Several chains of additions hide their latency.
 template <int Packs, class T>
-FDE_DEVICE void add_columns(const MatrixVector<T>& p, int row) {
-  constexpr int kChains = Packs > 4 ? 1 : Packs > 1 ? 2 : 4;
+FDE_OUTLINE void add_columns(const MatrixVector<T>& p, int row) {
+  constexpr int kChains = Packs > 4 ? 1 : 2;
   Pack<T> sums[kChains][Packs] = {};
-  const T* column = p.matrix + row;
-  auto add = [&](int chain, int k) {
-    FDE_UNROLL
-    for (int j = 0; j < Packs; ++j) sums[chain][j] += p.x[k] * load(column + j * kLanes<T>);
-    column += p.stride;
-  };
-  int k = 0;
-  for (; k + kChains <= p.columns; k += kChains) {
-    FDE_UNROLL
-    for (int chain = 0; chain < kChains; ++chain) add(chain, k + chain);
-  }
-  for (; k < p.columns; ++k) add(0, k);
   FDE_UNROLL
-  for (int j = 0; j < Packs; ++j) {
-    Pack<T> sum = load(p.bias + row + j * kLanes<T>);
+  for (int j = 0; j < Packs; ++j) sums[0][j] = load(p.bias + row + j * kLanes<T>);
+  const int64_t first = Packs > 2 && p.backward ? p.columns - 1 : 0, step = first ? -1 : 1;
+  const T *column = p.matrix + row + first * p.stride, *x = p.x + first;
+  auto add = [&](int chain) {
     FDE_UNROLL
-    for (int chain = kChains - 1; chain >= 0; --chain) sum += sums[chain][j];
-    store(p.y + row + j * kLanes<T>, sum);
+    for (int j = 0; j < Packs; ++j) sums[chain][j] += *x * load(column + j * kLanes<T>);
+    column += step * p.stride;
+    x += step;
+  };
+  int left = p.columns;
+  for (; left >= kChains; left -= kChains) {
+    FDE_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) add(chain);
   }
+  for (; left > 0; --left) add(0);
+  T* y = p.y + row;
+  FDE_UNROLL
+  for (int j = 0; j < Packs; ++j)
+    store(y + j * kLanes<T>, kChains == 2 ? sums[0][j] + sums[kChains - 1][j] : sums[0][j]);
 }
 
 }  // namespace detail
@@ -87,6 +88,7 @@ template <class T>
 FDE_DEVICE void multiply(const Team&, const MatrixVector<T>& p) {
   constexpr int kWidth = kLanes<T>;
   if (p.lanes == 0) {
+    if (p.rows <= kWidth) return detail::add_columns<1>(p, 0);
     int row = 0;
     for (; row + 7 * kWidth < p.rows; row += 8 * kWidth) detail::add_columns<8>(p, row);
     for (; row + 3 * kWidth < p.rows; row += 4 * kWidth) detail::add_columns<4>(p, row);
@@ -135,8 +137,13 @@ FDE_OUTLINE void transpose(const Team&, T* to, int64_t to_stride, const T* from,
           if (j < width) store(target + j * to_stride, square[j], height);
         }
       } else {
-        for (int i = 0; i < height; ++i) {
-          for (int j = 0; j < width; ++j) target[j * to_stride + i] = source[i * from_stride + j];
+        const bool is_tall = height > width;  // the longer side goes in the inner loop
+        const int64_t to_step = is_tall ? 1 : to_stride, from_step = is_tall ? from_stride : 1;
+        for (int line = 0; line < lesser(height, width); ++line) {
+          T* to_line = target + line * (is_tall ? to_stride : 1);
+          const T* from_line = source + line * (is_tall ? 1 : from_stride);
+          for (int k = 0; k < greater(height, width); ++k)
+            to_line[k * to_step] = from_line[k * from_step];
         }
       }
     }

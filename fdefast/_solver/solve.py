@@ -1,6 +1,7 @@
 """The one entry point for Caputo initial value problems."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -8,7 +9,7 @@ import torch
 
 from .fixed_step import STAGES, states_on_grid
 from .grid import make_steps, states_at_times
-from .problem import make_problem, positive_number
+from .problem import cast, make_problem, positive_number
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,7 +17,15 @@ R = TypeVar("R")
 
 def outside_torch_compile(function: Callable[P, R]) -> Callable[P, R]:
     """As torch.compiler.disable, without importing the compiler for those who do not use it."""
-    return functools.wraps(function)(torch._disable_dynamo(function))
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
 
 
 @outside_torch_compile
@@ -68,4 +77,4 @@ def solve(
     step = None if h is None else positive_number("h", h)
     steps = make_steps(problem, step, STAGES[method or "pece"])
     states = states_on_grid(problem, steps, native, progress)
-    return states_at_times(problem, states, steps).to(problem.dtype)
+    return cast(states_at_times(problem, states, steps), problem.dtype)

@@ -42,11 +42,12 @@ class TorchStepper:
     def states_so_far(self) -> torch.Tensor:
         return torch.stack(self._states, 1)
 
-    def finish(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The states, and alarms as the kernels give them, but of the last step alone."""
         states = self.states_so_far()
         last = states[:, -1].detach()
         jump = self._guess.detach() - last
-        rough = jump.abs() > 0.1 * states.detach().abs().amax(1)
-        alarms = torch.stack([rough * self._steps.count + (last - last), rough * jump])
+        peaks = states.detach().abs().amax(1)
+        rough = jump.abs() > 0.1 * peaks
+        alarms = torch.stack([rough * self._steps.count + (last - last), rough * jump, peaks])
         return states, alarms.flatten()
