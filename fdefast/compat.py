@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from ._arguments import positive_number
 from ._kernels.scheme import Steps
 from ._solver.fixed_step import STAGES, states_on_grid
 from ._solver.grid import check_size, grid_times, interpolate, states_at_times
-from ._solver.problem import Problem, make_problem, positive_number
+from ._solver.problem import Problem, make_problem
 from ._solver.solve import outside_torch_compile
 
 __all__ = ["FDEint", "get_outputs"]
@@ -31,9 +32,10 @@ def FDEint(
 ) -> Any:
     """Solve by PECE on the grid that FDEint would choose.
 
-    Unlike `fdefast.solve`, this works in float32 by default, and shrinks `h` to the smallest spacing
-    of `t`. `DEBUG` shows a progress bar. With `return_internals`, the grid's times, (batch, points),
-    and its states follow the solution. Where FDEint would return garbage, this raises SolverError.
+    Unlike `fdefast.solve`, this works in float32 by default, and shrinks `h` to the smallest
+    spacing of `t`. `DEBUG` shows a progress bar. With `return_internals`, the grid's times,
+    (batch, points), and its states follow the solution. Where FDEint would return garbage, this
+    raises SolverError.
     """
     if u is not None and u_fn is not None:
         raise ValueError("give u or u_fn, not both")

@@ -1,5 +1,7 @@
 """What the solver's tests share."""
 
+import itertools
+
 import mpmath
 import torch
 from torch import nn
@@ -18,7 +20,7 @@ def relaxation(alpha, rate, t, beta=1):
 
 def mlp(*widths, activation=nn.Tanh):
     layers = [nn.Linear(*widths[:2])]
-    for shape in zip(widths[1:], widths[2:], strict=False):
+    for shape in itertools.pairwise(widths[1:]):
         layers += [activation(), nn.Linear(*shape)]
     return nn.Sequential(*layers).double()
 

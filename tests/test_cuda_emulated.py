@@ -5,7 +5,7 @@ import shutil
 import emulator
 import pytest
 import torch
-from problems import F64, assert_all_close, learnt, mlp, solved
+from problems import F64, assert_all_close, learnt, mlp, solved, with_gradients
 
 import fdefast
 from fdefast._kernels import program
@@ -63,7 +63,7 @@ SOLVES = {
         F64,
     ),
     "little shared memory": (solve_of((33, 9, 33), 9, 2, native=True), (1, 4096), torch.float32),
-    "called": (solve_of((7, 5, 7), 19, 18, native=False, orders=True), H100, F64),
+    "called": (solve_of((7, 5, 7), 11, 17, native=False, orders=True), H100, F64),
     "called, euler": (
         solve_of((7, 5, 7), 43, 4, native=False, method="euler"),
         (1, H100[1]),
@@ -81,6 +81,35 @@ def test_solves(executable, name):
 def test_a_solve_that_keeps_no_tape(monkeypatch, executable):
     monkeypatch.setattr(program, "_TAPE_BYTES", {False: 0, True: 0})
     assert_agrees_with_the_cpu(solve_of((4, 11, 4), 7, native=True), executable, (1, H100[1]))
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((1134,), 0), ((37, 151), 1), ((3, 50, 67), 1)])
+@pytest.mark.parametrize("even", [True, False])
+def test_whole_sequence_sums(executable, shape, dim, even):
+    def work(dtype):
+        y, alpha = learnt(torch.randn(shape)), learnt([0.3, 0.9])
+        t = torch.linspace(0, 1, shape[dim], dtype=F64) ** (1 if even else 2)
+        return with_gradients(fdefast.sampled.integral(y, t, alpha, dim=dim), [y, alpha])
+
+    assert_agrees_with_the_cpu(work, executable, (3, H100[1]))
+
+
+def test_gauss_jacobi_rules(executable):
+    def work(dtype):
+        a, b = learnt(torch.rand(19) - 0.5), learnt(torch.rand(19))
+        return with_gradients(torch.stack(fdefast.gauss_jacobi(13, a, b)), [a, b])
+
+    assert_agrees_with_the_cpu(work, executable)
+
+
+@pytest.mark.parametrize("nodes", [5, 37])
+def test_node_placement_and_sums(executable, nodes):
+    def work(dtype):
+        t, alpha, speed = learnt(0.1 + torch.rand(71)), learnt([0.4, 0.7]), learnt([2.0, 3.0, 0.5])
+        value = fdefast.integral(lambda t: torch.sin(speed * t[..., None]), t, alpha, nodes=nodes)
+        return with_gradients(value, [t, alpha, speed])
+
+    assert_agrees_with_the_cpu(work, executable, (2, H100[1]))
 
 
 def test_mittag_leffler(executable):

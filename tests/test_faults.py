@@ -19,12 +19,42 @@ GOOD = {"f": lambda t, y, *u: -y, "t": [0, 0.5, 1], "y0": torch.ones(2, 3), "alp
 BAD = {
     "f": [None, lambda t, y: y[:, :1], lambda t, y: 1.0, lambda t, y: (y, y), lambda t, y: y * 1j],
     "t": [
-        *([0], [], 1.0, [0, 0], [1, 0], [0, NAN, 1], [0, float("inf")], [-float("inf"), 0], "abc", None),
+        *(
+            [0],
+            [],
+            1.0,
+            [0, 0],
+            [1, 0],
+            [0, NAN, 1],
+            [0, float("inf")],
+            [-float("inf"), 0],
+            "abc",
+            None,
+        ),
         *(torch.rand(3, 4).cumsum(1), [[0, 1], [0.5, 1]], torch.zeros(2, 3, 2), [[0, 1], [0]]),
         torch.linspace(0, 1, 3, requires_grad=True),
     ],
-    "y0": [None, "abc", torch.ones(0, 3), [NAN], [float("inf")], torch.ones(2) * 1j, torch.eye(2).to_sparse()],
-    "alpha": [0, -0.5, 2.5, NAN, None, "abc", 0.5j, torch.ones(2), torch.tensor([0.5, NAN, 0.5]), []],
+    "y0": [
+        None,
+        "abc",
+        torch.ones(0, 3),
+        [NAN],
+        [float("inf")],
+        torch.ones(2) * 1j,
+        torch.eye(2).to_sparse(),
+    ],
+    "alpha": [
+        0,
+        -0.5,
+        2.5,
+        NAN,
+        None,
+        "abc",
+        0.5j,
+        torch.ones(2),
+        torch.tensor([0.5, NAN, 0.5]),
+        [],
+    ],
     "h": [0, -1, NAN, float("inf"), [0.1, 0.2], "abc", 1e-300, 1e-9],
     "method": ["rk4", 3, ["pece"]],
     "u": [
@@ -34,7 +64,7 @@ BAD = {
     "dy0": [torch.ones(4), "abc"],
     "dtype": [torch.int64, torch.complex64, "float32"],
     "native": ["yes"],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("name", "value"), [(name, x) for name in BAD for x in BAD[name]])

@@ -257,7 +257,7 @@ def test_numbers_and_numpy_arrays_give_numpy_results():
         ((1.0, 0.5, -6), ValueError, "beta must be in"),
         ((1.0, 0.5, math.inf), ValueError, "beta must be in"),
         ((1.0, 0.5j), TypeError, "alpha must be real"),
-        (("one", 0.5), TypeError, "z must be a number"),
+        (("one", 0.5), TypeError, "z must be a tensor or an array of numbers"),
         (([1.0, 2.0], [0.5, 0.6, 0.7]), ValueError, "must broadcast"),
     ],
 )

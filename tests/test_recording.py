@@ -99,28 +99,42 @@ COMPILED = {
     "constant": lambda p, t, y: p.rows,
     "time alone": lambda p, t, y: (t**2).expand_as(y),
     "derived constants": lambda p, t, y: -p.k.exp() * y + F.softplus(p.v) @ p.A,
-    "new constants": lambda p, t, y: y * y.new_tensor([1, -2, 3]) + torch.tensor(0.5) * np.float64(2),
+    "new constants": lambda p, t, y: (
+        y * y.new_tensor([1, -2, 3]) + torch.tensor(0.5) * np.float64(2)
+    ),
     "per row": lambda p, t, y: p.rows * y - p.rows[:, :1],
     "matrices": lambda p, t, y: y @ p.A - y.mm(p.A.T) + (p.A @ y.T).t() + (y @ p.v)[:, None],
-    "column vectors": lambda p, t, y: (p.A @ y.unsqueeze(-1)).squeeze(-1) + torch.addmm(p.v, y, p.A),
+    "column vectors": lambda p, t, y: (
+        (p.A @ y.unsqueeze(-1)).squeeze(-1) + torch.addmm(p.v, y, p.A)
+    ),
     "bmm": lambda p, t, y: torch.bmm(y[:, :, None] * p.A, y[:, :, None].sin()).flatten(1),
     "einsum": lambda p, t, y: torch.einsum("ij,bj,bk->bi", p.A, y, y.cos()) / 5,
     "cross": lambda p, t, y: torch.cross(y, y * p.v, dim=1),
-    "stencil": lambda p, t, y: y.roll(1, 1) - 2 * y + F.pad(y, (0, 1), value=0.3)[:, 1:] + y.flip(1),
+    "stencil": lambda p, t, y: (
+        y.roll(1, 1) - 2 * y + F.pad(y, (0, 1), value=0.3)[:, 1:] + y.flip(1)
+    ),
     "indices": lambda p, t, y: y[:, p.index] - y[:, [1, 1, 2]] + y.index_select(1, p.index),
     "masks": lambda p, t, y: torch.where(p.mask, y, 1.0) + y.masked_fill(y < 0, 2) * p.mask,
-    "switch": lambda p, t, y: torch.where((t > 0.1) & ~(y >= 1) | (y == 5), -y, t) + (t <= 0.2).double(),
+    "switch": lambda p, t, y: (
+        torch.where((t > 0.1) & ~(y >= 1) | (y == 5), -y, t) + (t <= 0.2).double()
+    ),
     "where method": lambda p, t, y: y.where(y > 0, t),
-    "reductions": lambda p, t, y: y.mean(1, keepdim=True) - y * y.norm(dim=1)[:, None] + y.sum(-1).view(-1, 1),
-    "powers": lambda p, t, y: (y**2 - y**3 + (1 + y * y) ** -0.7 + 2**y + t**p.k + y.abs() ** 1.5 + y**9.0 / 1e5) / 9,
+    "reductions": lambda p, t, y: (
+        y.mean(1, keepdim=True) - y * y.norm(dim=1)[:, None] + y.sum(-1).view(-1, 1)
+    ),
+    "powers": lambda p, t, y: (
+        (y**2 - y**3 + (1 + y * y) ** -0.7 + 2**y + t**p.k + y.abs() ** 1.5 + y**9.0 / 1e5) / 9
+    ),
     "quotients": lambda p, t, y: 1 / (2 + y.cos()) - (1 - y) / (t + 1) + torch.add(y, t, alpha=2),
-    "extremes": lambda p, t, y: torch.max(y, p.v) + torch.minimum(y, t) + y.clamp(-0.5, 0.5) + y.clamp(min=p.k),
+    "extremes": lambda p, t, y: (
+        torch.max(y, p.v) + torch.minimum(y, t) + y.clamp(-0.5, 0.5) + y.clamp(min=p.k)
+    ),
     "detach": lambda p, t, y: y.detach() * y - y.data * p.k,
     "layer norm": lambda p, t, y: F.layer_norm(y, (3,), p.v, p.v) + y.softmax(-1),
     "batch norm, eval": lambda p, t, y: F.batch_norm(y, p.v.detach(), p.v.detach().exp(), p.v),
     "dropout, eval": lambda p, t, y: F.dropout(y, 0.5, training=False) + F.dropout(y, 0.0),
     "no-op casts": lambda p, t, y: y.double().to(y.device).contiguous() * p.v.to(y),
-}  # fmt: skip
+}
 
 
 class Reversed(torch.autograd.Function):

@@ -222,7 +222,7 @@ def test_a_cuda_graph_replays_with_new_samples_and_orders(operator):
         ({"alpha": [0.5, math.nan]}, ValueError, "alpha .* nan"),
         ({"alpha": []}, ValueError, "alpha holds no"),
         ({"alpha": [[0.5]]}, ValueError, "alpha must be a number or 1-D"),
-        ({"alpha": 1j}, TypeError, "alpha must be real"),
+        ({"alpha": 1j}, TypeError, "alpha must hold real numbers"),
         ({"alpha": None}, TypeError, "alpha must be a tensor"),
         ({"t": [0, 1, 2]}, ValueError, "t has 3 points"),
         ({"t": [0, 1, 1, 2]}, ValueError, r"t\[2\] is not above t\[1\]"),

@@ -316,7 +316,7 @@ class _Assembler:
         }
 
     def _lanes_for_outer(self, step: Value) -> int:
-        """How many running sums each entry of a small matrix has; 0 for a matrix that is stashed."""
+        """The running sums for each entry of a small matrix; 0 for a matrix that is stashed."""
         assert step.matrix
         tiling, entries = self.tiling, step.matrix.rows * step.matrix.columns
         if tiling.on_gpu:

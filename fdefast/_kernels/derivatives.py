@@ -73,7 +73,7 @@ class Reverse(NamedTuple):
 
 
 def reverse(graph: Graph, is_learnt: Callable[[Indices], bool], of_inputs: bool) -> Reverse:
-    """Extend the graph by its reverse. `is_learnt` says whether places in the pool need gradients."""
+    """Extend the graph by its reverse. `is_learnt` says if places in the pool need gradients."""
     forward = graph.needed_for([graph.result])
 
     def has_learnt_numbers(value: Value) -> bool:

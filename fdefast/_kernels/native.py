@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,18 @@ class Processor(NamedTuple):
 
 def is_built(name: str) -> bool:
     return (_FOLDER / f"backend_{name}.so").exists()
+
+
+def cuda_architectures() -> str:
+    """As CMAKE_CUDA_ARCHITECTURES has them: "80-real;90", say."""
+    return (_FOLDER / "cuda_architectures").read_text()
+
+
+def _runs_on(architectures: str, card: int) -> bool:
+    """Machine code serves later cards of its own family, and PTX all later cards."""
+    built = [(int(number), real) for number, real in re.findall(r"(\d+)(-real)?", architectures)]
+    fits = (number <= card and (not real or number // 10 == card // 10) for number, real in built)
+    return not built or any(fits)  # "native" and "all" name no number
 
 
 def instruction_sets() -> list[str]:
@@ -74,9 +87,8 @@ def _gpu(index: int) -> Processor:
 def has_kernels(device: torch.device) -> bool:
     """Whether `launch` works on this device. Where it does not, plain torch has to serve."""
     if device.type == "cuda" and torch.version.cuda and is_built("cuda"):
-        lowest = int((_FOLDER / "lowest_cuda_architecture").read_text())
         major, minor = torch.cuda.get_device_capability(device)
-        return 10 * major + minor >= lowest
+        return _runs_on(cuda_architectures(), 10 * major + minor)
     return device.type == "cpu"
 
 

@@ -1,4 +1,4 @@
-"""A recorded f, ready to launch: its programs on a device, and the way to its tensors' gradients."""
+"""A recorded f, ready to launch: its programs on a device, and its tensors' gradients."""
 
 import functools
 import itertools

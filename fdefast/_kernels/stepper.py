@@ -1,8 +1,8 @@
 """The history sum step by step, for an f that is called from Python between the steps.
 
-Each evaluation is one light autograd node. All of them share one running sum, forward and backward,
-so memory is linear in the steps. Each node takes the last one's result, whether or not f used it,
-which makes autograd run them all, and in order.
+Each evaluation is one light autograd node. All of them share one running sum, forward and
+backward, so memory is linear in the steps. Each node takes the last one's result, whether or not f
+used it, which makes autograd run them all, and in order.
 """
 
 from typing import Any

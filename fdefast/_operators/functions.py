@@ -8,8 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fdefast._arguments import can_branch_on, float_tensor, moved, require_all
 from fdefast._kernels.ops import is_transformed
-from fdefast._operators.arguments import is_readable, moved, node_count, real_tensor, require_all
+from fdefast._operators.gauss_jacobi import node_count
 from fdefast._operators.integrand import Integrand, Intervals
 from fdefast._operators.panels import PRECISIONS
 from fdefast._operators.rules import Rule, initial_value
@@ -191,7 +192,7 @@ def _of_group(
         return result
 
     # An empty interval gives 0 without a call of fn, whose slope may be infinite there.
-    skips_empty = kind != "riemann_liouville" and min(powers) > 0 and is_readable(length)
+    skips_empty = kind != "riemann_liouville" and min(powers) > 0 and can_branch_on(length)
     if len(length) and (not skips_empty or length.all()):
         return in_pieces(intervals)
     chosen, zeros = length.nonzero()[:, 0], length.new_zeros(len(c), len(length), f.shape.numel())
@@ -199,7 +200,7 @@ def _of_group(
 
 
 def _points(t: Any, fn: Function) -> Tensor:
-    points = real_tensor("t", t)
+    points = float_tensor("t", t)
     if points is not t and isinstance(fn, torch.nn.Module):
         points = points.to(next(fn.parameters(), points))
     if points.dtype not in PRECISIONS:
@@ -220,7 +221,7 @@ def _axis(wrt: int | None, t: Tensor) -> int:
 
 
 def _intervals(rows: Tensor, axis: int, t0: Any, shape: torch.Size) -> Intervals:
-    start = moved(real_tensor("t0", t0), rows.device, rows.dtype)
+    start = moved(float_tensor("t0", t0), rows.device, rows.dtype)
     try:
         start = (start[..., 0] if start.shape == (*shape, 1) else start).expand(shape).reshape(-1)
     except RuntimeError:
@@ -235,10 +236,10 @@ def _intervals(rows: Tensor, axis: int, t0: Any, shape: torch.Size) -> Intervals
 
 
 def _orders(alpha: Any, device: torch.device) -> tuple[Tensor, list[float]]:
-    alpha = real_tensor("alpha", alpha)
+    alpha = float_tensor("alpha", alpha)
     if alpha.numel() != 1 and (alpha.ndim != 1 or not len(alpha)):
         raise ValueError(f"alpha must be a number or a vector, got shape {tuple(alpha.shape)}")
-    if not is_readable(alpha):
+    if not can_branch_on(alpha):
         raise ValueError(
             "alpha chooses the integer derivative, so it must be readable: pass a vector of orders "
             "in place of vmap, and a number while a CUDA graph is captured"
@@ -259,7 +260,7 @@ def _accuracy(nodes: int | None, rtol: float | None, t: Tensor) -> tuple[int | N
         if rtol is not None:
             raise ValueError("nodes fixes the rule, so rtol cannot be met: pass one of them")
         return node_count("nodes", nodes), 0.0
-    if not is_readable(t):
+    if not can_branch_on(t):
         raise ValueError(
             "the default rule adapts to the values of fn, which vmap and CUDA graphs hide: "
             "pass nodes=, or give all points in one call"

@@ -1,13 +1,14 @@
 """Gauss-Jacobi rules on [-1, 1]."""
 
 import math
+import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fdefast._kernels.gauss_jacobi import LARGEST_EXPONENT, beta_rules
-from fdefast._operators.arguments import moved, node_count, real_tensor, require_all
+from fdefast._arguments import float_tensor, moved, require_all
+from fdefast._kernels.gauss_jacobi import LARGEST_EXPONENT, MOST_NODES, beta_rules
 
 
 def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:
@@ -28,7 +29,7 @@ def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:
     n = node_count("n", n)
     dtypes = [x.dtype for x in (a, b) if isinstance(x, Tensor) and x.is_floating_point()]
     dtype = torch.promote_types(dtypes[0], dtypes[-1]) if dtypes else torch.float64
-    a, b = real_tensor("a", a), real_tensor("b", b)
+    a, b = float_tensor("a", a), float_tensor("b", b)
     for name, exponent in (("a", a), ("b", b)):
         valid = (exponent > -1) & (exponent <= LARGEST_EXPONENT)
         require_all(valid, exponent, f"{name} must be in (-1, {LARGEST_EXPONENT}]")
@@ -43,3 +44,11 @@ def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:
     nodes, weights = (x.view(*p.shape, n) for x in beta_rules(p.flatten(), q.flatten(), n))
     mass = torch.exp((p + q - 1) * math.log(2) + p.lgamma() + q.lgamma() - (p + q).lgamma())
     return (2 * nodes - 1).to(dtype), (mass[..., None] * weights).to(dtype)
+
+
+def node_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not 1 <= int(value) <= MOST_NODES:
+        raise ValueError(f"{name} must be from 1 to {MOST_NODES}, got {value}")
+    return int(value)

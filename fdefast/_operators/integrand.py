@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fdefast._arguments import can_branch_on
 from fdefast._kernels.quadrature import place_nodes
-from fdefast._operators.arguments import is_readable
 
 
 def rows_per_call(device: torch.device) -> int:
@@ -121,7 +121,7 @@ class Integrand:
 
 
 def _require_constant(outputs: Tensor) -> None:
-    if is_readable(outputs) and (outputs != outputs[:1]).any():
+    if can_branch_on(outputs) and (outputs != outputs[:1]).any():
         raise ValueError(
             "fn varies, but autograd cannot follow it from its input: write it in torch "
             "operations, without detach(), or use fdefast.sampled on its values"

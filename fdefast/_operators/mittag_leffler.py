@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fdefast._arguments import as_tensor, can_read, extremes
 from fdefast._kernels.mittag_leffler import evaluate
 from fdefast._kernels.native import has_kernels
 
@@ -58,13 +59,7 @@ def mittag_leffler(
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    array = np.asarray(float(value) if isinstance(value, int) else value)  # may exceed int64
-    if array.dtype.kind not in "biufc":
-        raise TypeError(f"{name} must be a number, an array or a tensor, got {value!r:.60}")
-    # A copy, since torch takes no read-only, reversed or byte-swapped array.
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    return as_tensor(name, float(value) if isinstance(value, int) else value)  # may exceed int64
 
 
 def _check_parameters(alpha: Tensor, beta: Tensor) -> None:
@@ -81,12 +76,7 @@ def _check_parameters(alpha: Tensor, beta: Tensor) -> None:
 
 def _extremes(value: Tensor) -> list[float]:
     """The least and greatest entries, or nothing where they cannot be read."""
-    if value.is_meta or (value.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return []
-    value = torch.func.debug_unwrap(value).detach()  # vmap hides its batch
-    if value.numel() <= 1:
-        return [value.item()] if value.numel() else []
-    return [extreme.item() for extreme in value.aminmax()]
+    return list(extremes(value)) if value.numel() and not value.is_meta and can_read(value) else []
 
 
 def _real_dtype(values: list[Tensor], default: torch.dtype) -> torch.dtype:

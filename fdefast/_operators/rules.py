@@ -11,9 +11,9 @@ import functools
 import torch
 from torch import Tensor
 
+from fdefast._arguments import can_branch_on
 from fdefast._kernels.gauss_jacobi import beta_rules
 from fdefast._kernels.quadrature import weighted_sum
-from fdefast._operators.arguments import is_readable
 from fdefast._operators.integrand import Integrand, Intervals
 from fdefast._operators.panels import PRECISIONS, Panels, choose_panels
 
@@ -112,7 +112,7 @@ def initial_value(f: Integrand, derivative: int, intervals: Intervals) -> Tensor
     """A derivative of `f` at the lower limit. Where that reads 0 / 0, its limit from above."""
     first, last, _ = intervals
     values = f(first, derivative)
-    if not is_readable(values) or values.isfinite().all():
+    if not can_branch_on(values) or values.isfinite().all():
         return values
     if not values.isinf().any():
         limits = torch.finfo(first.dtype)

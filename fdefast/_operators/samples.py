@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fdefast._arguments import as_tensor, can_read, extremes, positive_number, real_tensor
 from fdefast._kernels.causal_sum import MOST_STEPS, WIDEST_GRID, Grid
 from fdefast._kernels.native import has_kernels
 
@@ -58,7 +59,7 @@ def read_samples(
     y: Any, grid: Any, order: Any, dim: int, *, names: tuple[str, str], most: float
 ) -> Samples:
     """Check an operator's arguments. `names` are its grid's and order's; `most` caps the order."""
-    y = _tensor(y, "y")
+    y = as_tensor("y", y)
     if y.ndim == 0:
         raise ValueError("y must have an axis of samples, but it is a single number")
     if not isinstance(dim, int | np.integer):
@@ -88,38 +89,11 @@ def read_samples(
     )
 
 
-def _tensor(value: Any, name: str) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    try:
-        # torch takes no negative strides, read-only memory or foreign byte order.
-        array = np.asarray(value)
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from None
-
-
-def _real_tensor(value: Any, name: str) -> Tensor:
-    tensor = _tensor(value, name)
-    if tensor.is_complex() or tensor.dtype == torch.bool:
-        raise TypeError(f"{name} must be real, not {tensor.dtype}")
+def _vector(name: str, value: Any) -> Tensor:
+    tensor = real_tensor(name, value)
     if tensor.ndim > 1:
         raise ValueError(f"{name} must be a number or 1-D, but has shape {tuple(tensor.shape)}")
     return tensor
-
-
-def _is_unreadable(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _extremes(tensor: Tensor) -> tuple[float, float]:
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # vmap hides the values
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    if tensor.numel() == 1:
-        value = tensor.item()
-        return value, value
-    lowest, highest = torch.stack(torch.aminmax(tensor.detach())).cpu()
-    return lowest.item(), highest.item()
 
 
 def _read_orders(
@@ -129,12 +103,12 @@ def _read_orders(
         orders = torch.full((), order, dtype=torch.float64, device=device)
         lowest = highest = order
     else:
-        orders = _real_tensor(order, name)
+        orders = _vector(name, order)
         if orders.numel() == 0:
             raise ValueError(f"{name} holds no orders")
-        if _is_unreadable(orders):
+        if not can_read(orders):
             return orders.to(device).double(), 0.0, most
-        lowest, highest = _extremes(orders)
+        lowest, highest = extremes(orders)
     if not (lowest > 0 and highest <= most and math.isfinite(highest)):
         allowed = f"in (0, {most:g}]" if math.isfinite(most) else "positive and finite"
         raise ValueError(f"{name} must be {allowed}, but holds {highest if lowest > 0 else lowest}")
@@ -144,10 +118,10 @@ def _read_orders(
 def _read_grid(grid: Any, name: str, count: int, device: torch.device) -> Grid:
     if isinstance(grid, float):
         return _even_grid(grid, name, count)
-    points = _real_tensor(grid, name)
+    points = _vector(name, grid)
     if points.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"this operator has no gradient in {name}: pass {name}.detach()")
-    if _is_unreadable(points):
+    if not can_read(points):
         raise ValueError(f"a CUDA graph cannot read {name}: pass the grid's spacing as a number")
     if points.ndim == 0:
         return _even_grid(float(points), name, count)
@@ -166,12 +140,12 @@ def _read_grid(grid: Any, name: str, count: int, device: torch.device) -> Grid:
 
     # Points that differ from an even grid by their own rounding are that grid.
     even = torch.linspace(start, end, count, dtype=torch.float64, device=points.device)
-    below, above = _extremes(even.sub_(points))
+    below, above = extremes(even.sub_(points))
     if max(-below, above) <= min(2 * rounding * max(-start, end), span / (count - 1) / 4):
         return _even_grid(span / (count - 1), name, count)
 
     steps = points.diff()
-    shortest, _ = _extremes(steps)
+    shortest, _ = extremes(steps)
     if not shortest > 0:
         at = int((steps > 0).int().argmin())
         raise ValueError(
@@ -183,6 +157,5 @@ def _read_grid(grid: Any, name: str, count: int, device: torch.device) -> Grid:
 
 
 def _even_grid(h: float, name: str, count: int) -> Grid:
-    if not 0 < h < math.inf:
-        raise ValueError(f"{name}, as a spacing, must be positive and finite, but is {h}")
+    positive_number(f"{name}, as a spacing,", h)
     return Grid(h, h * (count - 1))

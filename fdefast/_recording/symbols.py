@@ -1,8 +1,8 @@
 """Stand-ins for f's tensors, whose entries say where each number comes from.
 
-Indexing, stacking and reshaping are replayed on these by torch itself, so views and in-place writes
-behave as they did in f. Arithmetic checks that all trajectories are treated alike and apart, and adds
-one value to the graph.
+Indexing, stacking and reshaping are replayed on these by torch itself, so views and in-place
+writes behave as they did in f. Arithmetic checks that all trajectories are treated alike and apart,
+and adds one value to the graph.
 
 An entry is (row << 32) + slot for a tracked number, and -1 - place for one in the pool.
 """

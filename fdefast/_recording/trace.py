@@ -1,7 +1,7 @@
 """Notes down the torch calls of one real evaluation of f.
 
-A tensor that depends on t, y or u is *tracked*, and calls that take one go into the trace. All other
-tensors are constants: torch computes them, so autograd reaches whatever they were made from.
+A tensor that depends on t, y or u is *tracked*, and calls that take one go into the trace. All
+others are constants: torch computes them, so autograd reaches whatever they were made from.
 """
 
 import sys

@@ -1,8 +1,8 @@
 """The explicit fixed-step methods, "pece" and "euler".
 
 "pece" is the predictor-corrector of Diethelm, Ford and Freed (2002): two evaluations of f a step,
-and an error of O(h^min(2, 1 + alpha)) at the end of a smooth problem. "euler" is its predictor alone:
-one evaluation, O(h). Both need |df/dy| h^alpha below about 1.
+and an error of O(h^min(2, 1 + alpha)) at the end of a smooth problem. "euler" is its predictor
+alone: one evaluation, O(h). Both need |df/dy| h^alpha below about 1.
 """
 
 import contextlib
@@ -10,14 +10,16 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from .._arguments import can_read, plain
 from .._kernels.compiled_loop import Recorded, solve_compiled
 from .._kernels.native import has_kernels
+from .._kernels.ops import is_transformed
 from .._kernels.scheme import Steps
 from .._kernels.stepper import Stepper
 from .._recording import Recorder
 from .grid import inputs_on_grid
 from .path import note_path
-from .problem import Problem, can_read, plain
+from .problem import Problem
 from .stability import check_states, first_weight, not_finite
 from .torch_stepper import TorchStepper
 
@@ -32,7 +34,7 @@ def states_on_grid(
     run = _Run(problem, steps)
     stepper: type[Stepper | TorchStepper] = Stepper
     refusal: str | None
-    if _is_transformed():
+    if is_transformed():
         stepper, refusal = TorchStepper, "a torch.func transform or forward-mode autograd is active"
     elif not has_kernels(problem.y0.device):
         stepper, refusal = TorchStepper, f"this build has no kernels for {problem.y0.device}"
@@ -47,12 +49,6 @@ def states_on_grid(
         states, alarms = run.call_f(stepper, report) if refusal else run.compiled(report)
     check_states(problem, steps, run.inputs, states, alarms)
     return states
-
-
-def _is_transformed() -> bool:
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 @contextlib.contextmanager

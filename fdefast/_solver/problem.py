@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._arguments import as_tensor, can_read, cast, extremes, plain, real_tensor
+
 Times = NDArray[np.float64]
 _WORKING_DTYPES = {
     torch.float16: torch.float32,
@@ -47,51 +49,12 @@ class Problem(NamedTuple):
         return value if value.dtype is y0.dtype and value.device == y0.device else value.to(y0)
 
 
-def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # several times faster than `to`
-
-
-def can_read(tensor: torch.Tensor) -> bool:
-    """False while a CUDA graph is being captured, when no value can reach the host."""
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The values behind a tensor of a torch.func transform, for checks."""
-    return (
-        torch.func.debug_unwrap(tensor) if torch._C._are_functorch_transforms_active() else tensor
-    )
-
-
-def as_real_tensor(name: str, value: Any) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
-        try:
-            array = np.array(value)
-            value = torch.from_numpy(array)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from error
-    if value.is_complex() or value.layout is not torch.strided or value.is_meta:
-        raise TypeError(f"{name} must be a dense tensor of real numbers, not {value.type()}")
-    return value
-
-
-def positive_number(name: str, value: Any) -> float:
-    if not isinstance(value, float):
-        tensor = as_real_tensor(name, value)
-        if tensor.numel() != 1:
-            raise ValueError(f"{name} must be one number, not shape {tuple(tensor.shape)}")
-        value = float(tensor.detach())
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}")
-    return value
-
-
 def make_problem(
     f: Any, t: Any, y0: Any, alpha: Any, u: Any, dy0: Any, dtype: torch.dtype | None
 ) -> Problem:
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}")
-    state = as_real_tensor("y0", y0)
+    state = real_tensor("y0", y0)
     if dtype is None:
         typed = hasattr(y0, "dtype") and state.is_floating_point()
         dtype = state.dtype if typed else torch.get_default_dtype()
@@ -117,7 +80,7 @@ def make_problem(
 
 
 def _times(t: Any, batch: int) -> tuple[float, Times, float]:
-    t = as_real_tensor("t", t)
+    t = real_tensor("t", t)
     if t.requires_grad and torch.is_grad_enabled():
         raise ValueError("t requires a gradient, which solve does not give: pass t.detach()")
     if not can_read(t):
@@ -188,7 +151,7 @@ def _order(alpha: Any, y0: torch.Tensor) -> tuple[torch.Tensor, float]:
         dtype = y0.dtype if y0.is_mps else torch.float64
         order = y0.new_full((), highest, dtype=dtype)
     else:
-        order = as_real_tensor("alpha", alpha)
+        order = real_tensor("alpha", alpha)
         if order.numel() == 1 and order.ndim:
             order = order.reshape(())
         if not _broadcasts(order.shape, y0.shape):
@@ -196,13 +159,7 @@ def _order(alpha: Any, y0: torch.Tensor) -> tuple[torch.Tensor, float]:
                 f"alpha must be one number or broadcast to y0's shape {tuple(y0.shape)}, "
                 f"not shape {tuple(order.shape)}"
             )
-        values = plain(order)
-        if not can_read(order):
-            lowest = highest = 1.0
-        elif values.numel() == 1:
-            lowest = highest = values.item()
-        else:
-            lowest, highest = torch.stack(values.detach().aminmax()).tolist()
+        lowest, highest = extremes(order) if can_read(order) else (1.0, 1.0)
         if order.device != y0.device or not order.is_floating_point():
             order = order.to(y0)
     if not 0 < lowest <= highest <= 2:
@@ -217,7 +174,7 @@ def _slope(dy0: Any, y0: torch.Tensor, alpha: torch.Tensor, highest: float) -> t
                 f"alpha is {highest:.9g}: an order above 1 needs the initial slope, dy0"
             )
         return None
-    slope = as_real_tensor("dy0", dy0).to(y0)
+    slope = real_tensor("dy0", dy0).to(y0)
     if not _broadcasts(slope.shape, y0.shape):
         raise ValueError(
             f"dy0 must broadcast to y0's shape {tuple(y0.shape)}, not shape {tuple(slope.shape)}"
@@ -226,7 +183,10 @@ def _slope(dy0: Any, y0: torch.Tensor, alpha: torch.Tensor, highest: float) -> t
 
 
 def _samples(u: Any, y0: torch.Tensor, times: int) -> torch.Tensor:
-    given = samples = as_real_tensor("u", u)
+    given = as_tensor("u", u)
+    given = samples = real_tensor(
+        "u", given.to(y0) if given.dtype is torch.bool else given
+    )  # a switch
     if given.ndim == 1:
         samples = given[None, :, None]
     elif given.ndim == 2:  # where both readings fit, (times, inputs) holds, as in FDEint
@@ -234,7 +194,8 @@ def _samples(u: Any, y0: torch.Tensor, times: int) -> torch.Tensor:
     fits = samples.ndim == 3 and samples.shape[0] in (1, len(y0)) and samples.shape[1] == times
     if not fits or samples.numel() == 0:
         raise ValueError(
-            "u must have shape (times,), (times, inputs), (batch, times) or (batch, times, inputs), "
+            "u must have shape (times,), (times, inputs), (batch, times) or "
+            "(batch, times, inputs), "
             f"for {times} times and a batch of {len(y0)}; got {tuple(given.shape)}"
         )
     if can_read(samples) and not plain(samples).isfinite().all():

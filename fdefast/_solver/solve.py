@@ -7,9 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .._arguments import cast, positive_number
 from .fixed_step import STAGES, states_on_grid
 from .grid import make_steps, states_at_times
-from .problem import cast, make_problem, positive_number
+from .problem import make_problem
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -4,9 +4,10 @@ import math
 
 import torch
 
+from .._arguments import can_branch_on, can_read, plain
 from .._kernels.scheme import Steps
 from .errors import SolverError
-from .problem import Problem, can_read, plain
+from .problem import Problem
 
 _REMEDY = "Pass a smaller h"
 
@@ -25,7 +26,7 @@ def check_states(
 ) -> None:
     if not can_read(alarms):
         return
-    if plain(alarms).ndim > 1:  # under vmap, f cannot be probed at a step of our choosing
+    if not can_branch_on(alarms):  # under vmap, f cannot be probed at a step of our choosing
         if not plain(alarms).isfinite().all():
             raise SolverError(f"the solution is not finite by the last time. {_REMEDY}.")
         return
