@@ -13,7 +13,9 @@ import fdefast
 from fdefast import SolverError, solve
 
 F32, F64 = torch.float32, torch.float64
-TIMES = torch.cat([torch.zeros(1), torch.logspace(-7, -1, 40), torch.linspace(0.11, 5, 90)]).double()
+TIMES = torch.cat(
+    [torch.zeros(1), torch.logspace(-7, -1, 40), torch.linspace(0.11, 5, 90)]
+).double()
 both_ways = pytest.mark.parametrize("native", [True, False])
 
 
@@ -42,7 +44,9 @@ def test_every_tolerance_is_met_at_every_order(alpha, dtype):
     for rate in (1, 7):
         exact = relaxation(alpha, rate)
         for digits in range(2, 6 if dtype is F32 else 12):
-            y = solve(lambda t, y: -rate * y, TIMES, ones(dtype=dtype), alpha, dy0=0, rtol=0.1**digits)  # noqa: B023
+            y = solve(
+                lambda t, y: -rate * y, TIMES, ones(dtype=dtype), alpha, dy0=0, rtol=0.1**digits
+            )
             assert y.dtype is dtype
             assert_within(y, exact, 0.1**digits)
 
@@ -81,7 +85,9 @@ def test_units_of_time_and_state_do_not_matter(dtype, unit):
     rates, scales = torch.tensor([30.0, 1.0], dtype=F64), torch.tensor([1e-9, 1e6], dtype=F64)
     k = (rates / unit**0.6).to(dtype)
     y = solve(lambda t, y: -k * y, TIMES * unit, scales.to(dtype), 0.6)
-    assert_within(y, relaxation(0.6, rates, TIMES[:, None]) * scales, 1e-4 if dtype is F32 else 1e-8)
+    assert_within(
+        y, relaxation(0.6, rates, TIMES[:, None]) * scales, 1e-4 if dtype is F32 else 1e-8
+    )
 
 
 def test_a_late_start_loses_no_digits():
@@ -93,7 +99,7 @@ def test_a_late_start_loses_no_digits():
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_a_stiff_problem_is_solved(device, native, dtype):
     y = solve(lambda t, y: -1e4 * y, TIMES, ones(dtype=dtype, device=device), 0.5, native=native)
-    assert_within(y, erfcx(1e4 * TIMES.sqrt()), 1e-4 if dtype is F32 else 1e-8)
+    assert_within(y, erfcx(1e4 * TIMES.sqrt().numpy()), 1e-4 if dtype is F32 else 1e-8)
 
 
 def robertson(t, y):
@@ -172,7 +178,9 @@ def test_a_pulse_a_twentieth_of_the_span_wide_is_found_anywhere(dtype, rtol, alp
 @pytest.mark.parametrize("hint", [{"breakpoints": [3.3, 3.301]}, {"max_step": 1e-3}])
 def test_a_narrow_pulse_is_found_with_a_hint(hint):
     t = torch.tensor([0, 3.3005, 4, 5], dtype=F64)
-    y = solve(lambda t, y: torch.where((t >= 3.3) & (t < 3.301), 1, 0 * y), t, 0 * ones(), 0.7, **hint)
+    y = solve(
+        lambda t, y: torch.where((t >= 3.3) & (t < 3.301), 1, 0 * y), t, 0 * ones(), 0.7, **hint
+    )
     assert_within(y, step_response(t, 0.7, 3.3) - step_response(t, 0.7, 3.301), 1e-8)
 
 
@@ -195,7 +203,9 @@ def test_a_callable_input():
 @pytest.mark.parametrize("seed", range(6))
 def test_relu_networks_meet_their_tolerance(seed):
     torch.manual_seed(seed)
-    net = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2)).double().requires_grad_(False)
+    net = (
+        nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2)).double().requires_grad_(False)
+    )
     y0, alpha = torch.randn(3, 2, dtype=F64), 0.4 + 0.12 * seed
     fine = solve(lambda t, y: 3 * net(y), TIMES, y0, alpha, rtol=1e-11)
     peer = solve(lambda t, y: 3 * net(y), TIMES[[0, -1]], y0, alpha, 1e-4)
@@ -227,7 +237,9 @@ def test_a_dense_stiff_coupling(device, across_rows):
     rates, y0, t = torch.logspace(0, 2.5, 80, dtype=F64), torch.randn(80, dtype=F64), TIMES[::13]
     matrix = (-basis * rates @ basis.T).to(device)
     if across_rows:
-        y = solve(lambda t, y: matrix @ y, t, y0[:, None].to(device), 0.7, rtol=1e-5).transpose(0, 2)
+        y = solve(lambda t, y: matrix @ y, t, y0[:, None].to(device), 0.7, rtol=1e-5).transpose(
+            0, 2
+        )
     else:
         y = solve(lambda t, y: y @ matrix, t, y0.to(device), 0.7, rtol=1e-5)
     assert_within(y, relaxation(0.7, rates, t[:, None]) * (y0 @ basis) @ basis.T, 1e-5)

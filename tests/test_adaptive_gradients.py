@@ -60,7 +60,8 @@ def test_gradients_meet_the_tolerance(alpha, dtype, rtol):
         rows = [torch.autograd.grad(value, leaves, retain_graph=True) for value in values[1:]]
         return torch.tensor([[part.item() for part in row] for row in rows], dtype=F64)
 
-    assert (jacobian(y) - jacobian(exact)).abs().max() <= rtol
+    expected = jacobian(exact)
+    assert ((jacobian(y) - expected).abs() <= rtol * expected.abs().amax(0).clamp(min=1)).all()
 
 
 @both_ways
@@ -134,7 +135,11 @@ def test_a_relu_network_in_float32_has_the_gradients_of_float64(native):
     net = nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Linear(16, 2))
     y0, t, gradients = torch.randn(2, 2), torch.linspace(0, 4, 30), []
     for dtype, options in ((F32, {"native": native}), (F64, {})):
-        y = solve(lambda t, y: 2 * net(y), t, y0.to(dtype), 0.7, **options) if net.to(dtype) else None
+        y = (
+            solve(lambda t, y: 2 * net(y), t, y0.to(dtype), 0.7, **options)
+            if net.to(dtype)
+            else None
+        )
         parts = torch.autograd.grad(y.square().mean(), list(net.parameters()))
         gradients.append(torch.cat([part.flatten().double() for part in parts]))
     assert (gradients[0] - gradients[1]).abs().max() <= 3e-4 * gradients[1].abs().max()

@@ -96,7 +96,7 @@ struct DrivenProgram {
 template <class T>
 class ProgramField final : public Field, public ReverseField {
  public:
-  ProgramField* nudged = nullptr;
+  ProgramField* second = nullptr;     // moves along with this one, and serves as the nudged f
   double* inputs_gradient = nullptr;  // (batch, knots, inputs)
   Vector constants_gradient;          // [learnt_width][tile], of the current tile
 
@@ -117,7 +117,7 @@ class ProgramField final : public Field, public ReverseField {
   }
 
   void move_to(const Panel& panel, int64_t index) override {
-    if (nudged) nudged->move_to(panel, index);
+    if (second) second->move_to(panel, index);
     for (int i = 0; i < nodes_.s; ++i) {
       times_[i] = T(panel.times[i]);
       if (program_.inputs < 0) continue;
@@ -128,11 +128,11 @@ class ProgramField final : public Field, public ReverseField {
     }
   }
 
-  void evaluate(const double* y, double* out, bool is_nudged) override {
-    if (is_nudged) return nudged->evaluate(y, out, false);
+  void evaluate(const double* y, double* out, bool nudged) override {
+    if (nudged) return second->evaluate(y, out, false);
     for (int i = 0; i < nodes_.s; ++i) {
       set_point(i, y + i * stride());
-      Machine<T>::run(machine_, team_, 0);
+      Machine<T>::run(machine_, team_, alternating());
       get(program_.value, out + i * stride());
     }
   }
@@ -146,8 +146,7 @@ class ProgramField final : public Field, public ReverseField {
   void pull_at(int node, const double* y, const double* seed, double* out, bool final) {
     set_point(node, y);
     put(program_.seed, seed, true);
-    // A pull that is not final leaves its outer products where the next one overwrites them.
-    Machine<T>::run(machine_, team_, waiting_);
+    Machine<T>::run(machine_, team_, final ? waiting_ : alternating());
     get(program_.state_gradient, out);
     if (!final) return;
     if (++waiting_ == program_.stash_evaluations) flush();
@@ -167,6 +166,7 @@ class ProgramField final : public Field, public ReverseField {
     void operator()(uint8_t* memory) const { ::operator delete[](memory, std::align_val_t(64)); }
   };
 
+  int alternating() { return turn_ = -3 - turn_; }
   int count() const { return rows_.rows * program_.state_width; }
   size_t stride() const { return round_up(count(), kWide); }
 
@@ -225,7 +225,7 @@ class ProgramField final : public Field, public ReverseField {
   int64_t first_ = 0, knot_[kMostStages] = {};
   double share_[kMostStages] = {};
   T times_[kMostStages] = {};
-  int waiting_ = 0;
+  int waiting_ = 0, turn_ = -1;
 };
 
 }  // namespace fdefast::collocation

@@ -63,8 +63,7 @@ class BandedJacobian {
     Vector shift(s_ * n_), miss(s_ * n_);
     uint32_t random = 1;
     for (size_t k = 0; k < shift.size(); ++k) {
-      random = random * 1664525 + 1013904223;
-      if (int(k % n_) < columns_.count()) shift[k] = steps_[k % n_] * (random * 0x1p-31 - 1);
+      if (int(k % n_) < columns_.count()) shift[k] = steps_[k % n_] * next_random(random);
     }
     difference(shift.data(), miss.data());
     auto norm = [&] {

@@ -47,6 +47,7 @@ class StageSolver {
 
   bool solve(const Equations& equations) {
     saw_finite = false;
+    const Level before = level_;
     if (level_ == kFixedPoint || (retries_ && --until_retry_ <= 0)) {
       scheme_.weights.apply(equations.k, equations.known, equations.y, habits_.adjoint);
       if (iterate(equations, kFixedPoint)) return level_ = kFixedPoint, true;
@@ -59,6 +60,7 @@ class StageSolver {
       if (level_ == kFactored || !saw_finite) break;
     }
     has_jacobian_ = false;
+    level_ = before;  // the step was too long for any iteration, which says nothing of stiffness
     return false;
   }
 
@@ -135,7 +137,9 @@ class StageSolver {
 
   void set_allowed(const Equations& e) {
     each_pack(n_, [&](size_t c) {
-      store(&allowed_[c], e.relative * magnitude(e, c) + load(e.absolute + c) + kTiny);
+      // Where f is stiff, Y is a small difference of `known` and W K.
+      const Wide rounding = 0x1p-50 * math::abs(load(e.known + (s_ - 1) * n_ + c)) + kTiny;
+      store(&allowed_[c], e.relative * magnitude(e, c) + load(e.absolute + c) + rounding);
     });
   }
 
@@ -183,7 +187,9 @@ class StageSolver {
     shifted_.resize(point.size());
     for (size_t i = 0; i < point.size(); ++i) shifted_[i] = point[i] + shift[i];
     e.f(shifted_.data(), out);
-    for (size_t i = 0; i < point.size(); ++i) out[i] -= value[i];
+    for (size_t i = 0; i < point.size(); ++i) {
+      out[i] = std::isfinite(out[i]) ? out[i] - value[i] : 0;  // the shift may leave f's domain
+    }
   }
 
   bool is_exact() const {

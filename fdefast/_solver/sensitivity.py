@@ -132,7 +132,7 @@ class Sensitivity:
         given = np.asarray(alpha, dtype=np.float64).ravel()
         orders = np.full(dim, given)
         if not 0 < given.min() <= given.max() <= 2:
-            raise ValueError(f"alpha must lie in (0, 2], not {alpha}")
+            raise ValueError(f"alpha must lie in (0, 2], not {given}")
         directions = count + dim + len(given) if jacobian else 0
         # y0, dy0, and the size of a change in each direction
         initial = np.ones(2 * dim + directions)
@@ -241,7 +241,8 @@ class Sensitivity:
 
 def _is_affine(tensor: torch.Tensor) -> bool:
     """Whether autograd's way to the tensor has only ops that are linear in the parameters."""
-    waiting, seen = [tensor.grad_fn] if tensor.grad_fn else [], set()
+    waiting = [tensor.grad_fn] if tensor.grad_fn else []
+    seen = set(waiting)
     while waiting:
         node = waiting.pop()
         sources = [source for source, _ in node.next_functions]
