@@ -46,7 +46,7 @@ class Defects {
       if (continues) missed = greater(missed, 0.5 * math::abs(mismatch));
       Wide roughness = lesser(3 * greater(missed, tail[0]) / greater(tail[1], tail[2]), splat(1.0));
       roughness *= roughness;
-      const Wide defect = greater(missed - 8 * eps_ * most, Wide{});
+      const Wide defect = greater(missed - 8 * eps_ * most - kTiny, Wide{});
       const Wide lasting = 1 + load(&reach_[c]) * roughness * roughness;
       for (int i = 0; i < s_; ++i) store(&defect_[i * n_ + c], defect * lasting);
     });

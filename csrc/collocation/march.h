@@ -38,13 +38,13 @@ class March {
         solver(scheme, columns, plan.habits(false)),
         defects(scheme, solver, columns, plan.eps),
         crew_(crew),
-        absolute_(track.n) {}
+        absolute_(track.n),
+        sizes_(track.n) {}
 
   // Calls accept(panel) on each panel that stands. `track` must have its start and slope.
   void run(Companion* companion, const std::function<void(const Panel&)>& accept) {
     companion_ = companion;
     track.begin();
-
     plan.steps ? run_fixed(accept) : run_adaptive(accept);
   }
 
@@ -56,11 +56,13 @@ class March {
                  const Vector& rounding) {
     // The iteration's errors add up over the panels.
     const double share = plan.steps ? 1 : std::clamp(panel_.h / plan.method.span, 1e-3, 5e-2);
-    for (size_t c = 0; c < own.n; ++c)
+    for (size_t c = 0; c < own.n; ++c) {
       absolute_[c] = (&own == &track) * share * kSafety * plan.atol + 0.1 * rounding[c];
+      sizes_[c] = greater(track.peak[c], 0.01 * defects.noise[c] / plan.eps);
+    }
     return solver.solve({f, own.known.data(), own.states.data(), own.k.data(), own.y(),
                          own.peak.data(), absolute_.data(), greater(share * rtol(), plan.eps),
-                         track.peak.data()});
+                         sizes_.data()});
   }
 
   // Of such a track, relative to its tolerance.
@@ -182,7 +184,7 @@ class March {
     has_order_slopes_ = false;
     const double own = solution_error();
     struggles_ = own > 1 ? struggles_ + 1 : 0;
-    minds_noise_ |= struggles_ > 3 || index_ > 100;
+    minds_noise_ |= struggles_ > 2 || index_ > 30;
     const double other = own <= 1 && companion_ ? companion_->attempt(panel_) : 0;
     if (greater(own, other) > 1) companion_objects_ = other > own;
     waits_for_companion_ = own > 1 && companion_;
@@ -245,7 +247,7 @@ class March {
   bool is_lenient_ = false, companion_objects_ = false, waits_for_companion_ = false;
   bool minds_noise_ = false, has_order_slopes_ = false;
   int struggles_ = 0;  // rejections in a row
-  Vector order_slopes_, absolute_, relief_, calm_peak_;
+  Vector order_slopes_, absolute_, sizes_, relief_, calm_peak_;
 };
 
 }  // namespace fdefast::collocation

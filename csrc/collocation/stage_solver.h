@@ -17,7 +17,7 @@ struct Equations {
   // Each column of y may be off by relative * max(peak, |y|) + absolute.
   const double *peak, *absolute;
   double relative;
-  const double* size;  // for each column: of the states to which y is added before f sees them
+  const double* size;  // for each column: of the numbers to which f adds y
 };
 
 class StageSolver {
@@ -86,7 +86,8 @@ class StageSolver {
   bool iterate(const Equations& e, Level level) {
     const int most = level == kFixedPoint || habits_.persists ? 60 : 12;
     double before = kInfinity;
-    bool fresh = false;
+    bool fresh = false, renewed = false;
+    if (level == kFactored && ++jacobian_age_ > (small_ ? 8 : 30)) has_jacobian_ = false;
     for (int iteration = 0, setbacks = 0; iteration < most; ++iteration) {
       std::copy_n(e.y, point.size(), point.data());
       e.f(point.data(), value.data());
@@ -97,7 +98,7 @@ class StageSolver {
       });
       if (finite.value() == kInfinity) return false;
       saw_finite = true;
-      if (level == kFactored) fresh = update_factors(e);
+      if (level == kFactored) renewed |= fresh = update_factors(e);
       if (level != kFixedPoint && !newton_step(e, level)) {
         if (level == kKrylov || fresh) return false;
         has_jacobian_ = false;
@@ -109,10 +110,11 @@ class StageSolver {
       set_allowed(e);
       const double norm = size_of_change(), rate = norm / before;
       if (norm == kInfinity) return false;
-      // An old Jacobian can make a step short that is far from the solution.
-      const bool trusted = level != kFactored || fresh || iteration > 0 || norm == 0;
-      if (trusted && norm <= 0.3) return true;
-      if (iteration > 0 && norm * rate <= 0.5 * (1 - rate)) return true;
+      // The first rate flatters. With an old Jacobian, so can the length of the first two steps.
+      const bool trusted = level != kFactored || renewed || iteration > 1;
+      const double coming = iteration == 0 ? 1 : iteration == 1 ? 4 * rate : rate;
+      if (norm <= (trusted ? 0.3 : 1e-4)) return true;
+      if (trusted && norm * coming <= 0.5 * (1 - coming)) return true;
       if (level == kFixedPoint) {
         // Volterra's iteration gathers speed, and a column that was zero settles one round late.
         if (rate > (iteration < 3 ? 1.5 : 1) * (small_ ? habits_.patience : 0.6)) {
@@ -174,11 +176,10 @@ class StageSolver {
 
   // Steps for finite differences. The adjoint's f is linear, so any will do.
   void set_steps(const Equations& e) {
-    Vector row_sizes;
-    measure(e, steps_, row_sizes);
+    measure(e, steps_, row_sizes_);
     const double share = habits_.adjoint ? 1 : habits_.eps > 1e-10 ? 3e-3 : 1e-7;
     for (size_t c = 0; c < n_; ++c) {
-      const double fallback = row_sizes[c] > 1e-200 ? row_sizes[c] : 1;
+      const double fallback = row_sizes_[c] > 1e-200 ? row_sizes_[c] : 1;
       steps_[c] = share * (steps_[c] > habits_.eps * fallback ? steps_[c] : 1e-2 * fallback);
     }
   }
@@ -206,6 +207,7 @@ class StageSolver {
       jacobian_.probe(steps_, probe);
       has_factors_ = is_exact() || jacobian_.is_useful(probe);
       has_jacobian_ = true;
+      jacobian_age_ = 0;
     }
     if (has_factors_ && (fresh || factored_version_ != scheme_.version)) {
       jacobian_.factor(scheme_.weights, habits_.adjoint);
@@ -220,34 +222,37 @@ class StageSolver {
     if (preconditions) jacobian_.solve(change_.data());
     if (preconditions && is_exact()) return true;
 
-    // GMRES works on K in units of the tolerance on Y.
+    // GMRES works on K in units of the tolerance on Y, as far as differences of f resolve them.
     set_allowed(e);
     set_steps(e);
     const size_t size = point.size();
     Vector units(size), x(size), shift(size);
+    double target = 0.3;
     for (size_t c = 0; c < n_; ++c) {
       const int column = lesser<int>(c, columns_.count() - 1);
       const double gain = std::abs(scheme_.weights.at(s_ - 1, greater(0, s_ - 2), column));
-      const double unit = greater(allowed_[c], 1e-6 * e.relative * steps_[c]) / gain;
-      for (int i = 0; i < s_; ++i) units[i * n_ + c] = unit;
+      const double unit = greater(allowed_[c], 1e-3 * e.relative * row_sizes_[c]);
+      target = lesser(target, 0.3 * allowed_[c] / unit);
+      for (int i = 0; i < s_; ++i) units[i * n_ + c] = greater(unit, 1e-150) / gain;
     }
     for (size_t i = 0; i < size; ++i) change_[i] /= units[i];
     const int most = level == kKrylov ? 30 : greater(30, int(lesser<size_t>(500, 1e8 / size)));
     const double reduction = habits_.eps > 1e-10 ? 1e-3 : 1e-6;
-    const bool converged = gmres(change_, 0.3, reduction, most, [&](const Vector& v, Vector& out) {
-      for (size_t i = 0; i < size; ++i) x[i] = v[i] * units[i];
-      scheme_.weights.apply(x.data(), nullptr, shift.data(), habits_.adjoint);
-      double length = kTiny;
-      for (size_t first = 0; first < size; first += n_) {
-        for (size_t c = 0; c < n_; ++c)
-          length = greater(length, std::abs(shift[first + c]) / steps_[c]);
-      }
-      for (double& entry : shift) entry /= length;
-      difference(e, shift.data(), out.data());
-      for (size_t i = 0; i < size; ++i) out[i] = x[i] - out[i] * length;
-      if (preconditions) jacobian_.solve(out.data());
-      for (size_t i = 0; i < size; ++i) out[i] /= units[i];
-    });
+    const bool converged =
+        gmres(change_, target, reduction, most, [&](const Vector& v, Vector& out) {
+          for (size_t i = 0; i < size; ++i) x[i] = v[i] * units[i];
+          scheme_.weights.apply(x.data(), nullptr, shift.data(), habits_.adjoint);
+          double length = kTiny;
+          for (size_t first = 0; first < size; first += n_) {
+            for (size_t c = 0; c < n_; ++c)
+              length = greater(length, std::abs(shift[first + c]) / steps_[c]);
+          }
+          for (double& entry : shift) entry /= length;
+          difference(e, shift.data(), out.data());
+          for (size_t i = 0; i < size; ++i) out[i] = x[i] - out[i] * length;
+          if (preconditions) jacobian_.solve(out.data());
+          for (size_t i = 0; i < size; ++i) out[i] /= units[i];
+        });
     for (size_t i = 0; i < size; ++i) change_[i] *= units[i];
     return converged;
   }
@@ -263,7 +268,8 @@ class StageSolver {
   BandedJacobian jacobian_;
   bool has_jacobian_ = false, has_factors_ = false;
   int64_t factored_version_ = -1;
-  Vector change_, allowed_, steps_, shifted_;
+  int jacobian_age_ = 0;  // in solves
+  Vector change_, allowed_, steps_, row_sizes_, shifted_;
 };
 
 }  // namespace fdefast::collocation
