@@ -8,7 +8,7 @@ namespace fdefast::collocation {
 
 class Defects {
  public:
-  Defects(const Scheme& scheme, StageSolver& solver, Columns columns, double eps)
+  Defects(const Scheme& scheme, const StageSolver& solver, Columns columns, double eps)
       : noise(columns.stride()),
         scheme_(scheme),
         solver_(solver),
@@ -16,7 +16,7 @@ class Defects {
         eps_(eps),
         s_(scheme.s),
         n_(columns.stride()),
-        defect_(s_ * n_),
+
         effect_(n_),
         reach_(n_) {}
 
@@ -48,7 +48,7 @@ class Defects {
       roughness *= roughness;
       const Wide defect = greater(missed - 8 * eps_ * most - kTiny, Wide{});
       const Wide lasting = 1 + load(&reach_[c]) * roughness * roughness;
-      for (int i = 0; i < s_; ++i) store(&defect_[i * n_ + c], defect * lasting);
+      store(&effect_[c], defect * lasting);
     });
     return effect();
   }
@@ -68,9 +68,14 @@ class Defects {
     if (!matters) return;
     Vector moved = solver_.point;
     for (double& y : moved) y *= 1 + 4 * eps_ * next_random(random_);
-    std::fill(defect_.begin(), defect_.end(), 0);
-    f(moved.data(), defect_.data());
-    for (size_t i = 0; i < defect_.size(); ++i) defect_[i] -= solver_.value[i];
+    Vector value(moved.size());
+    f(moved.data(), value.data());
+    each_pack(n_, [&](size_t c) {
+      Wide most{};
+      for (size_t i = c; i < value.size(); i += n_)
+        most = greater(most, math::abs(load(&value[i]) - load(&solver_.value[i])));
+      store(&effect_[c], most);
+    });
     const double* effects = effect();
     for (size_t c = 0; c < n_; ++c) {
       noise[c] = greater(noise[c], lesser(cap[c], 30 * effects[c]));
@@ -87,25 +92,28 @@ class Defects {
     for (int c = 0; c < columns_.count(); ++c) reach_[c] = by_order_[scheme_.order_of[c]];
   }
 
-  // The largest change in each column of Y that `defect_` in K makes.
+  // Turns `effect_` from a change in K over the panel into the change in Y, which stiffness damps.
   const double* effect() {
-    solver_.damp(defect_.data());
-    scheme_.weights.apply(defect_.data(), nullptr, defect_.data());
-    each_pack(n_, [&](size_t c) {
-      Wide most{};
-      for (int i = 0; i < s_; ++i) most = greater(most, math::abs(load(&defect_[i * n_ + c])));
-      store(&effect_[c], most);
-    });
+    const int count = columns_.count();
+    double gain = 0;
+    for (int c = 0; c < count; ++c) {
+      if (c == 0 || scheme_.orders.size() > 1) {
+        gain = 0;
+        for (int j = 0; j < s_; ++j) gain += scheme_.weights.at(s_ - 1, j, c);
+      }
+      const double stiffness = solver_.stiffness(c);
+      effect_[c] *= stiffness > 0 ? gain / (1 + gain * stiffness) : gain;
+    }
     return effect_.data();
   }
 
   const Scheme& scheme_;
-  StageSolver& solver_;
+  const StageSolver& solver_;
   const Columns columns_;
   const double eps_;
   const int s_;
   const size_t n_;
-  Vector defect_, effect_, reach_, by_order_;
+  Vector effect_, reach_, by_order_;
   uint32_t random_ = 1;
 };
 

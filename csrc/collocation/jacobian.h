@@ -66,17 +66,15 @@ class BandedJacobian {
       if (int(k % n_) < columns_.count()) shift[k] = steps_[k % n_] * next_random(random);
     }
     difference(shift.data(), miss.data());
-    auto norm = [&] {
-      double sum = 0;
-      for (size_t k = 0; k < miss.size(); ++k) sum += std::pow(miss[k] / steps_[k % n_], 2);
-      return sum;
-    };
-    const double whole = norm();
+    const Vector response = miss;
     each_entry([&](int node, int first, int i, int j) {
       miss[node * n_ + first + i] -= slope(node, first, i, j) * shift[node * n_ + first + j];
     });
+    size_t wrong = 0;
+    for (size_t k = 0; k < miss.size(); ++k)
+      wrong += std::abs(miss[k]) > 0.3 * std::abs(response[k]);
     const int64_t numbers = Band::numbers(s_ * columns_.width, s_ * (used_reach_ + 1));
-    return norm() <= 0.25 * whole && numbers * columns_.rows < (1 << 27);
+    return wrong < 0.4 * s_ * columns_.count() && numbers * columns_.rows < (1 << 27);
   }
 
   void factor(const StageMatrix& weights, bool transposed) {
@@ -91,6 +89,11 @@ class BandedJacobian {
                               : weights.at(node, other, first + j);
           });
     }
+  }
+
+  double diagonal(int column) const {
+    const int i = column % columns_.width;
+    return slope(s_ - 1, column - i, i, i);
   }
 
   // x = (I - J W)^-1 x, for a stage array.

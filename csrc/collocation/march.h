@@ -184,7 +184,7 @@ class March {
     has_order_slopes_ = false;
     const double own = solution_error();
     struggles_ = own > 1 ? struggles_ + 1 : 0;
-    minds_noise_ |= struggles_ > 2 || index_ > 30;
+    minds_noise_ |= struggles_ > 1 || index_ > 30;
     const double other = own <= 1 && companion_ ? companion_->attempt(panel_) : 0;
     if (greater(own, other) > 1) companion_objects_ = other > own;
     waits_for_companion_ = own > 1 && companion_;

@@ -64,9 +64,10 @@ class StageSolver {
     return false;
   }
 
-  // Replaces a defect in K by the change that it makes, which stiffness damps.
-  void damp(double* defect) {
-    if (level_ == kFactored && has_factors_) jacobian_.solve(defect);
+  // How fast a column returns to rest by itself; 0 unless f is stiff.
+  double stiffness(int column) const {
+    return level_ == kFactored && factored_version_ >= 0 ? greater(0.0, -jacobian_.diagonal(column))
+                                                         : 0;
   }
 
  private:
@@ -177,10 +178,13 @@ class StageSolver {
   // Steps for finite differences. The adjoint's f is linear, so any will do.
   void set_steps(const Equations& e) {
     measure(e, steps_, row_sizes_);
-    const double share = habits_.adjoint ? 1 : habits_.eps > 1e-10 ? 3e-3 : 1e-7;
+    const bool single = habits_.eps > 1e-10;
+    const double share = habits_.adjoint ? 1 : single ? 3e-3 : 1e-7;
+    // A column that has been all but zero may be lost in the rounding of the others.
+    const double blank = single ? 1e-6 : 1e-13, least = single ? 1e-2 : 1e-4;
     for (size_t c = 0; c < n_; ++c) {
-      const double fallback = row_sizes_[c] > 1e-200 ? row_sizes_[c] : 1;
-      steps_[c] = share * (steps_[c] > habits_.eps * fallback ? steps_[c] : 1e-2 * fallback);
+      const double row = row_sizes_[c] > 1e-200 ? row_sizes_[c] : 1;
+      steps_[c] = share * greater(steps_[c], e.size[c] <= blank * row ? least * row : 0);
     }
   }
 
