@@ -60,10 +60,13 @@ class Defects {
     Vector cap(n_);
     bool matters = false;
     for (int first = 0; first < columns_.count(); first += columns_.width) {
-      const auto [least, most] =
-          std::minmax_element(&own.peak[first], &own.peak[first] + columns_.width);
-      std::fill_n(&cap[first], columns_.width, 16 * eps_ * *most);
-      matters |= cap[first] > rtol * *least;
+      const double* peaks = &own.peak[first];
+      const double most = *std::max_element(peaks, peaks + columns_.width);
+      for (int i = 0; i < columns_.width; ++i) {
+        const bool is_faint = peaks[i] < most * lesser(0.03, 4 * eps_ / rtol);
+        cap[first + i] = is_faint ? 16 * eps_ * most : 0;
+        matters |= is_faint;
+      }
     }
     if (!matters) return;
     Vector moved = solver_.point;
