@@ -1,6 +1,7 @@
 """One training step, forward and backward, beside FDEint on the same scheme and step."""
 
 import argparse
+import functools
 import subprocess
 import sys
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from torch import nn
 import fdefast
 
 from .harness import duration, print_table, seconds, verdict
+
+solve = functools.partial(fdefast.solve, method="pece")
 
 
 class Workload(NamedTuple):
@@ -66,7 +69,7 @@ def extra_megabytes(name: str, solver: str, scale: int = 1) -> float:
 
 
 def _print_extra_megabytes(name: str, solver: str, scale: str) -> None:
-    work, call = WORKLOADS[name], FDEint if solver == "FDEint" else fdefast.solve
+    work, call = WORKLOADS[name], FDEint if solver == "FDEint" else solve
     training_step(work._replace(times=3, batch=1), call, "cpu")()
     with open("/proc/self/clear_refs", "w") as reset:  # a child inherits its parent's peak
         reset.write("5")
@@ -80,21 +83,25 @@ def _peak_megabytes() -> float:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
 
+def check(work: Workload, device: str) -> None:
+    """On the first steps only: over many, FDEint's float32 weights lose their digits."""
+    start = work._replace(times=40)
+    ours, theirs = (training_step(start, solver, device)() for solver in (solve, FDEint))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-6)
+
+
 def speed_table(device: str) -> None:
     rows = []
     for name, work in WORKLOADS.items():
         target = work.cpu_target if device == "cpu" else work.gpu_target
         if target is None:
             continue
-        ours = training_step(work, fdefast.solve, device)
-        called = training_step(work, fdefast.solve, device, native=False)
+        ours = training_step(work, solve, device)
+        called = training_step(work, solve, device, native=False)
         peer = training_step(work, FDEint, device)
-        answers = []
-        peer_time = seconds(lambda: answers.append(peer()), device)  # noqa: B023
-        # FDEint's float32 weights lose digits, most of all over many steps.
-        torch.testing.assert_close(ours(), answers[0], rtol=5e-2, atol=0)
+        check(work, device)
         torch.testing.assert_close(ours(), called(), rtol=1e-3, atol=0)
-        our_time, called_time = seconds(ours, device), seconds(called, device)
+        peer_time, our_time, called_time = (seconds(step, device) for step in (peer, ours, called))
         ratio, called_ratio = peer_time / our_time, peer_time / called_time
         rows.append(
             [
@@ -114,12 +121,12 @@ def speed_table(device: str) -> None:
 def cpu_table() -> None:
     def time(name: str, threads: int = 1, **options: object) -> float:
         torch.set_num_threads(threads)
-        return seconds(training_step(WORKLOADS[name], fdefast.solve, "cpu", **options), budget=2)
+        return seconds(training_step(WORKLOADS[name], solve, "cpu", **options), budget=2)
 
     share = time("wide", method="euler") / time("wide")
     rows = [["wide: euler / pece", f"{share:.2f}", f"0.6 {verdict(share <= 0.6)}"]]
     for name in ("batch", "wide"):
-        gain = time(name, 2) ** -1 * time(name)
+        gain = time(name) / time(name, 2)
         rows.append([f"{name}: two threads", f"{gain:.2f}x", f"1.6x {verdict(gain >= 1.6)}"])
     for name in ("long", "wide") if sys.platform == "linux" else ():
         ours, peer = extra_megabytes(name, "fdefast"), extra_megabytes(name, "FDEint")

@@ -10,7 +10,8 @@ import torch
 from ._arguments import positive_number
 from ._kernels.scheme import Steps
 from ._solver.fixed_step import STAGES, states_on_grid
-from ._solver.grid import check_size, grid_times, interpolate, states_at_times
+from ._solver.grid import check_size, grid_times, states_at_times
+from ._solver.interpolation import interpolate
 from ._solver.problem import Problem, make_problem
 from ._solver.solve import outside_torch_compile
 

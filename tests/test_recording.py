@@ -295,7 +295,7 @@ def test_functions_and_their_slopes_equal_torchs(monkeypatch, device, function, 
     x = torch.cat([torch.logspace(-12, 1.4, 300, dtype=F64), torch.tensor([1.0, 6.0])])
     x = x if function in OF_POSITIVES else torch.cat([x, -x, torch.zeros(1)])
     x = learnt(x.to(dtype), device, dtype)
-    exact = function(x.double() + 0)
+    exact = function(x.cpu().double() + 0)  # some of torch's CUDA functions have float constants
     (exact_slope,) = torch.autograd.grad(exact.sum(), x)
     for isa in kernels.instruction_sets() if device.type == "cpu" else [None]:
         monkeypatch.setattr(kernels, "instruction_set", lambda isa=isa: isa)
@@ -304,7 +304,7 @@ def test_functions_and_their_slopes_equal_torchs(monkeypatch, device, function, 
         y = fdefast.solve(lambda t, y, u: function(u), [0, 1], 0 * x.detach(), 1, **options)[0, 1]
         (slope,) = torch.autograd.grad(y.sum(), x)
         eps = torch.finfo(dtype).eps
-        torch.testing.assert_close(y.double(), exact, rtol=30 * eps, atol=10 * eps)
+        torch.testing.assert_close(y.cpu().double(), exact, rtol=30 * eps, atol=10 * eps)
         torch.testing.assert_close(slope, exact_slope, rtol=50 * eps, atol=50 * eps)
 
 

@@ -10,6 +10,7 @@
 #define FDE_OUTLINE_ON_CPU FDE_DEVICE
 #define FDE_UNROLL _Pragma("unroll")
 #define FDE_UNROLL_BY(n) FDE_PRAGMA(unroll n)
+#define FDE_UNROLL_ON_GPU_BY(n) FDE_UNROLL_BY(n)
 #else
 #define FDE_INLINE inline __attribute__((always_inline))
 #define FDE_DEVICE inline __attribute__((always_inline))
@@ -17,6 +18,7 @@
 #define FDE_OUTLINE_ON_CPU FDE_OUTLINE
 #define FDE_UNROLL _Pragma("GCC unroll 32")
 #define FDE_UNROLL_BY(n) FDE_PRAGMA(GCC unroll n)
+#define FDE_UNROLL_ON_GPU_BY(n) FDE_UNROLL_BY(1)
 #endif
 #define FDE_PRAGMA(text) _Pragma(#text)
 
@@ -45,6 +47,15 @@ FDE_INLINE constexpr I ceil_div(I n, int64_t divisor) {
 template <class I>
 FDE_INLINE constexpr I round_up(I n, int64_t multiple) {
   return ceil_div(n, multiple) * I(multiple);
+}
+
+// A hint that this address will be read soon.
+FDE_INLINE void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.L1 [%0];" ::"l"(address));
+#else
+  __builtin_prefetch(address);
+#endif
 }
 
 FDE_INLINE int log2_of(int power_of_two) {

@@ -250,6 +250,11 @@ struct FixedStepAdjoint : FixedStepLoop<T> {
       Loop::copy(team, registers + program.saved, tape + e * program.saved_count,
                  program.saved_count);
 
+      if (Team::kOnGpu && e > 1) {
+        team.each<T>(program.saved_count,
+                     [&](int i) { prefetch(tape + (e - 1) * program.saved_count + i); });
+      }
+
       Machine<T>::run(machine, team, waiting);
       if (++waiting == program.stash_evaluations || e == 0) {
         // Sums in the state's precision stay short.

@@ -108,19 +108,28 @@ class History {
   template <bool PerColumn>
   FDE_DEVICE void sum_block(int phase, const V (&in)[kIn], V (&out)[kOut]) const {
     V sums[kOut][kIn] = {};
+    FDE_UNROLL
+    for (int o = 0; o < kOut; ++o) out[o] = load(at(kFar + o * kBlock + phase));
+    // A GPU thread waits for each load that it uses, so it first asks for several.
+    constexpr int kAtOnce = Team::kOnGpu ? 8 : 1;
     FDE_UNROLL_BY(2)
-    for (int j = 0; j < phase; ++j) {
+    for (int first = 0; first < phase; first += kAtOnce) {
+      V x[kAtOnce][kIn];
       FDE_UNROLL
-      for (int i = 0; i < kIn; ++i) {
-        const V x = load(at(kRecent + i * kBlock + j));
+      for (int k = 0; k < kAtOnce * kIn; ++k) {
+        const int j = first + k / kIn;
+        x[k / kIn][k % kIn] = j < phase ? load(at(kRecent + k % kIn * kBlock + j)) : V{};
+      }
+      FDE_UNROLL
+      for (int k = 0; k < kAtOnce * kIn; ++k) {
+        const int i = k % kIn, lag = greater(phase - first - k / kIn, 1);
         FDE_UNROLL
         for (int o = 0; o < kOut; ++o)
-          sums[o][i] += weight<PerColumn>(table_row(o, i) + phase - j) * x;
+          sums[o][i] += weight<PerColumn>(table_row(o, i) + lag) * x[k / kIn][i];
       }
     }
     FDE_UNROLL
     for (int o = 0; o < kOut; ++o) {
-      out[o] = load(at(kFar + o * kBlock + phase));
       FDE_UNROLL
       for (int i = 0; i < kIn; ++i)
         out[o] += sums[o][i] + weight<PerColumn>(table_row(o, i)) * in[i];
@@ -138,6 +147,7 @@ class History {
     const int modes = tables_.modes;
     const T* powers = tables_.powers;
     const double* decay = tables_.rates + modes;
+    for (int q = 0; Team::kOnGpu && q < modes; ++q) prefetch(mode(in, q));
     for (int q = 0; q < modes; ++q, powers += kBlock + 1) {
       V even{}, odd{};
       FDE_UNROLL

@@ -73,20 +73,24 @@ class Scheme : public SchemeMemory<T, Stages, false, 8, 0> {
 
   FDE_DEVICE V advance(int64_t evaluation, int64_t steps, V f) const {
     const int64_t n = uint64_t(evaluation) / Stages;
+    // Every row is read before any is written, so that on the GPU the loads overlap.
+    const Watch before{get(kAlarm), get(kPeak), get(kRoughSteps)};
+    const V guess = get(kGuess), carried = get(kCarried);
     if (Stages == 2 && (evaluation & 1)) {
-      const V y = get(kCarried) + sum_.newest(kTrapezoid) * f;
-      watch(n, steps, y, get(kGuess) - y);
+      const V y = carried + sum_.newest(kTrapezoid) * f;
+      watch(before, n, steps, y, guess - y);
       return y;
     }
+    const V base = get(kStart) + T(n + 1) * get(kDrift);
     V sums[Stages];
     sum_.push(n, f, sums);
-    const V base = get(kStart) + T(n + 1) * get(kDrift), y = base + sums[0];
+    const V y = base + sums[0];
     if constexpr (Stages == 2) {
       set(kGuess, y);
       set(kCarried, base + sums[1]);
     } else {
-      watch(n, steps, y, T(0.5) * (get(kGuess) - y));
-      set(kGuess, y + y - get(kCarried));
+      watch(before, n, steps, y, T(0.5) * (guess - y));
+      set(kGuess, y + y - carried);
       set(kCarried, y);
     }
     return y;
@@ -100,16 +104,20 @@ class Scheme : public SchemeMemory<T, Stages, false, 8, 0> {
   FDE_DEVICE V finding(int which) const { return get(which); }
 
  private:
+  struct Watch {
+    V alarm, peak, rough_steps;
+  };
+
   // A step is rough if it lands far from its guess. Rough forcing does that as well as instability,
   // so the caller probes f before it gives up.
-  FDE_DEVICE void watch(int64_t n, int64_t steps, V y, V jump) const {
-    const V peak = greater(get(kPeak), math::abs(y));
-    const V run = select(math::abs(jump) > T(0.1) * peak, get(kRoughSteps) + 1, V{});
+  FDE_DEVICE void watch(const Watch& before, int64_t n, int64_t steps, V y, V jump) const {
+    const V peak = greater(before.peak, math::abs(y));
+    const V run = select(math::abs(jump) > T(0.1) * peak, before.rough_steps + 1, V{});
     const auto alarmed = run > T(n + 1 == steps ? 0 : 7);
     set(kPeak, peak);
     set(kRoughSteps, run);
-    set(kAlarm, select(alarmed, splat(T(n + 1)), get(kAlarm)) + (y - y));
-    set(kAlarmJump, select(alarmed, jump, get(kAlarmJump)));
+    set(kAlarm, select(alarmed, splat(T(n + 1)), before.alarm) + (y - y));
+    if (any(alarmed)) set(kAlarmJump, select(alarmed, jump, get(kAlarmJump)));
   }
 };
 

@@ -108,6 +108,15 @@ def empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+_captured: list[object] = []
+
+
+def keep_if_captured(like: torch.Tensor, *cached: object) -> None:
+    """A CUDA graph replays addresses, so what it has captured must outlive any cache."""
+    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+        _captured.append(cached)
+
+
 def launch(kernel: str, like: torch.Tensor, /, **arguments: Any) -> dict[str, torch.Tensor]:
     """Run a kernel in the dtype and on the device of `like`; return the arrays that it made.
 

@@ -10,11 +10,7 @@ import torch
 from . import derivatives, tiling
 from .assembly import Assembly, assemble
 from .graph import Graph, Indices
-from .native import Processor, processor
-
-# A CUDA graph replays addresses, so what it has captured must outlive the caches here.
-_captured: list[object] = []
-
+from .native import Processor, keep_if_captured, processor
 
 # By whether it is a GPU: up to this, keeping what f computed beats working it out again.
 _TAPE_BYTES = {False: 32e6, True: 512e6}
@@ -114,8 +110,7 @@ class Executable:
     ) -> torch.Tensor:
         """A copy of every number that the programs use."""
         tail = _as_tensor(numbers + self.literals, like.dtype, like.device)
-        if like.is_cuda and torch.cuda.is_current_stream_capturing():
-            _captured.append((self, tail))
+        keep_if_captured(like, self, tail)
         return torch.cat([*(x if x.ndim == 1 else x.reshape(-1) for x in tensors), tail])
 
     def gradients(

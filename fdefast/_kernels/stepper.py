@@ -23,10 +23,11 @@ class _Shared:
     """What the nodes of one solve have in common. It holds no node, so it forms no cycle."""
 
     def __init__(self, y0: torch.Tensor, alpha: torch.Tensor, steps: Steps) -> None:
-        self.arguments = scheme_arguments(y0, alpha.detach(), steps) | {"columns": y0.numel()}
+        self.arguments = scheme_arguments(y0, alpha.detach(), steps)
+        self.arguments["columns"] = y0.numel()
         self.dtype, self.device, self.shape = y0.dtype, y0.device, y0.shape
         self.keeps_values = alpha.requires_grad
-        self.forward = dict(self.arguments)
+        self.forward: dict[str, Any] = dict(self.arguments)
         self._passes: dict[int, dict[str, Any]] = {}
 
     def backward(self) -> dict[str, Any]:
@@ -35,7 +36,9 @@ class _Shared:
         if task not in self._passes:
             refuse_second_derivative()
             self._passes[task] = dict(self.arguments)
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._passes.pop(task))
+            torch.autograd.Variable._execution_engine.queue_callback(
+                lambda: self._passes.__delitem__(task)
+            )
         return self._passes[task]
 
 

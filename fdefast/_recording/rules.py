@@ -154,6 +154,16 @@ def elu(x: Symbol, alpha: float = 1.0) -> Symbol:
 
 
 @rule()
+def celu(x: Symbol, alpha: float = 1.0) -> Symbol:
+    return where(x > 0, x, (clamp(x, None, 0) / alpha).apply("expm1") * alpha)
+
+
+@rule()
+def leaky_relu(x: Symbol, negative_slope: float = 0.01) -> Symbol:
+    return where(x > 0, x, x * negative_slope)
+
+
+@rule()
 def softplus(x: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
     z = _scaled(x, beta)
     smooth = exp(clamp(z, None, threshold)).apply("log1p")
@@ -184,11 +194,7 @@ def glu(x: Symbol, dim: int = -1) -> Symbol:
 
 
 RULES |= {
-    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
     "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
-    "celu": lambda x, alpha=1.0: where(
-        x > 0, x, (clamp(x, None, 0) / alpha).apply("expm1") * alpha
-    ),
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * tanh(softplus(x, threshold=40)),
     "log_sigmoid": lambda x: -softplus(-x, threshold=40),

@@ -7,7 +7,10 @@ import os
 import numpy as np
 import torch
 
+from .._kernels.native import keep_if_captured
+from .._kernels.ops import is_transformed
 from .._kernels.scheme import Steps
+from .interpolation import Interpolation
 from .problem import Problem, Times
 
 MOST_STEPS = 50_000_000
@@ -74,40 +77,35 @@ def times_are_grid(problem: Problem, steps: Steps) -> bool:
     return _is_grid(problem, steps, eps)
 
 
-def interpolate(values: torch.Tensor, known: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    """(rows, known, ...) values at the times `wanted`, linearly, and constant beyond the ends.
-
-    Both sets of times have one row, or one for each row of the result.
-    """
-    rows = max(len(known), len(wanted))
-    wanted = wanted.expand(rows, -1).contiguous()
-    after = torch.searchsorted(known[0] if len(known) == 1 else known, wanted, right=True)
-    after = after.clamp(1, known.shape[1] - 1)
-    start, end = (known.expand(rows, -1).gather(1, index) for index in (after - 1, after))
-    share = ((wanted - start) / (end - start)).clamp(0, 1).to(values)
-    after = after.to(values.device)
-    if rows == 1:
-        low, high = (values.index_select(1, index[0]) for index in (after - 1, after))
-    else:
-        row = torch.arange(len(values), device=values.device)[:, None]
-        low, high = values[row, after - 1], values[row, after]
-    return torch.lerp(low, high, share.reshape(*share.shape, *[1] * (values.ndim - 2)))
+def _moved(problem: Problem, steps: Steps, values: torch.Tensor, onto_grid: bool) -> torch.Tensor:
+    if times_are_grid(problem, steps):
+        return values
+    # Remembering spares a training loop the search, and a CUDA graph the copy to the device.
+    is_large = problem.times.size + onto_grid * len(problem.times) * steps.count > 200_000
+    make = _interpolation if is_large or is_transformed() else _remembered_interpolation
+    times = problem.times
+    interpolation = make(times.tobytes(), len(times), steps, onto_grid, values.dtype, values.device)
+    keep_if_captured(values, interpolation)
+    return interpolation.of(values)
 
 
-def _offsets(problem: Problem, steps: Steps) -> tuple[torch.Tensor, torch.Tensor]:
-    """The user's times and the grid's, from the start, where no digits are lost to it."""
-    grid = steps.h * np.arange(steps.count + 1.0)
-    return torch.from_numpy(problem.times - steps.t0), torch.from_numpy(grid[None])
+@torch.inference_mode(False)  # a later solve may need to save these for backward
+def _interpolation(
+    times: bytes, rows: int, steps: Steps, onto_grid: bool, dtype: torch.dtype, device: torch.device
+) -> Interpolation:
+    # Measured from the start, times lose no digits to it.
+    own = torch.from_numpy(np.frombuffer(times).reshape(rows, -1) - steps.t0)
+    grid = torch.from_numpy(steps.h * np.arange(steps.count + 1.0)[None])
+    known, wanted = (own, grid) if onto_grid else (grid, own)
+    return Interpolation.between(known, wanted, dtype, device)
+
+
+_remembered_interpolation = functools.lru_cache(maxsize=8)(_interpolation)
 
 
 def inputs_on_grid(problem: Problem, samples: torch.Tensor, steps: Steps) -> torch.Tensor:
-    if times_are_grid(problem, steps):
-        return samples.contiguous()
-    return interpolate(samples, *_offsets(problem, steps)).contiguous()
+    return _moved(problem, steps, samples, onto_grid=True).contiguous()
 
 
 def states_at_times(problem: Problem, states: torch.Tensor, steps: Steps) -> torch.Tensor:
-    if times_are_grid(problem, steps):
-        return states
-    times, grid = _offsets(problem, steps)
-    return interpolate(states, grid, times)
+    return _moved(problem, steps, states, onto_grid=False)
