@@ -110,7 +110,8 @@ class March {
       const bool is_last = arrives && stop + 1 == plan.stops + plan.stop_count;
       const bool at_floor = h <= floor || left <= floor;
       wish = rejected_h ? wish : h;
-      if (arrives || left / 2 < h) h = end - t;  // otherwise unrounded, so that it can grow from the floor
+      if (arrives || left / 2 < h)
+        h = end - t;  // otherwise unrounded, so that it can grow from the floor
       const double error = attempt(t, is_last ? kInfinity : end, end - t, *stop);
 
       // At a jump in f the steps shrink to the rounding of time, and must then go on regardless.

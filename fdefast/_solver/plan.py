@@ -11,7 +11,8 @@ from .._arguments import positive_number, real_tensor
 from .._kernels.collocation import PANEL_NUMBERS, Outcome, node_table
 from .._kernels.scheme import Steps
 from .errors import SolverError
-from .grid import interpolate, memory_of
+from .grid import memory_of
+from .interpolation import interpolate
 from .problem import Problem, Times
 
 IMPLICIT_STAGES = {"trapezoid": 2, "l1": 1}
