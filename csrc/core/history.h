@@ -60,13 +60,18 @@ class History {
     const V in[] = {x};
     if (n == 0) store(at(kFirstSample), x);
     advance(uint64_t(n) % kBlock, uint64_t(n) / kBlock, in, sums);
+    add_up(sums);
   }
 
   // Takes the gradients of what push(n) gave, for n = steps - 1, ..., 0. Gives the gradient of x_n,
   // and the same sum with differentiated weights: times x_n, its share of the order's gradient.
   FDE_DEVICE void pull(int64_t n, const V (&gradients)[Rules], V (&sums)[2]) const {
     static_assert(Adjoint);
-    advance(kBlock - 1 - uint64_t(n) % kBlock, 0, gradients, sums);
+    V in[Rules];
+    FDE_UNROLL
+    for (int rule = 0; rule < Rules; ++rule) in[rule] = gradients[rule];
+    add_up(in);
+    advance(kBlock - 1 - uint64_t(n) % kBlock, 0, in, sums);
     if (kHasStart && n == 0) add_start(sums);
   }
 
@@ -79,7 +84,7 @@ class History {
                        kWeights = kFirstSample + 1;
 
   // The modes are double: they add up a million small terms, and decay by less than float resolves.
-  FDE_INLINE static int wide_rows(const Tables& tables) { return kIn * tables.modes; }
+  FDE_INLINE static int wide_rows(const Tables& tables) { return kIn * tables.modes + Rules; }
   FDE_INLINE static int64_t group_bytes(const Tables& tables) {
     const int rows = kWeights + (tables.orders > 1 ? tables.per_order() : 0);
     return kGroup * (wide_rows(tables) * sizeof(double) + rows * sizeof(T));
@@ -93,6 +98,16 @@ class History {
   template <bool PerColumn>
   FDE_DEVICE V weight(int index) const {
     return PerColumn ? load(at(kWeights + index)) : splat(tables_.weights[index]);
+  }
+
+  // Running totals, in the columns whose tables hold differences of weights.
+  FDE_DEVICE void add_up(V (&terms)[Rules]) const {
+    const auto grows = newest(kRectangle) != 0;
+    if (tables_.orders == 1 ? tables_.weights[Tables::kNewest] == 0 : !any(grows)) return;
+    FDE_UNROLL
+    for (int rule = 0; rule < Rules; ++rule) {
+      terms[rule] = select(grows, accumulate(mode(kIn, rule), 1, terms[rule]), terms[rule]);
+    }
   }
 
   FDE_DEVICE void advance(int phase, int64_t block, const V (&in)[kIn], V (&out)[kOut]) const {

@@ -1,18 +1,12 @@
-// The weights of the Caputo history sums, as sums of decaying modes.
+// The weights of the Caputo history sums on an even grid, as sums of the modes of mode_ladder.h.
 //
-// The fractional integral of order a, in [0, 2], has the kernel
-//
-//   K(t) = t^(a-1) / Gamma(a) = sin(pi a) / pi  int_0^inf s^-a exp(-s t) ds.
-//
-// The trapezoid rule in log s turns that into sum_q c_q exp(-s_q t), exact to rounding for
-// 1 <= t <= steps + 1. Its infinitely many slow modes, s < 1 / steps, are replaced by interpolation
-// at a few Chebyshev rates; the moments that this needs are analytic in a, which carries the
-// formula from (0, 1) to [0, 2]. The rates s_q do not depend on a, so all orders, all rules and
-// d/da share one set of modes. No weight is a difference of nearly equal powers. Up to a = 1 each
-// weight is good to rounding. Beyond, K grows, and errors are relative to the largest weight.
+// The modes are exact to rounding for 1 <= t <= steps + 1, and all rules share them. No weight is a
+// difference of nearly equal powers. Above order 1 the weights grow, and modes would give the small
+// ones only to the rounding of the largest. There the tables hold each weight less the one before,
+// from the modes of order a - 1, and the history adds up the sums that they give.
 #pragma once
 
-#include "core/dual.h"
+#include "core/mode_ladder.h"
 #include "team.h"
 
 namespace fdefast {
@@ -48,6 +42,7 @@ struct HistoryTables {
 
   // A row holds w[0 .. kBlock), newest, and the gains of w and start:
   //   w[k] = sum_q gain_q exp(-s_q k) for k > 0,  start[n] = sum_q start_gain_q exp(-s_q (n + 1)).
+  // The rectangle rule has no newest weight: in its place, 1 says that the rows hold differences.
   static constexpr int kNewest = kBlock, kGains = kBlock + 1;
   FDE_INLINE int start_gains() const { return kGains + modes; }
   FDE_INLINE int row() const { return kGains + 2 * modes; }
@@ -95,12 +90,13 @@ struct Ladder {
   // Calls use(q, s_q, c_q) for every mode of order a, each in one member of the team.
   template <class F>
   FDE_DEVICE void each(const Team& team, Dual a, F use) const {
+    const double log_top = std::log(Tables::kFastest) - Tables::kSpacing * (count - kSlow);
+    const ModeLadder<kSlow> ladder{Tables::kSpacing, log_top};
     Dual slow[kSlow];
-    slow_coefficients(a, slow);
-    const Dual fast = sin(a * kPi) * (Tables::kSpacing / kPi);
+    ladder.slow_coefficients(a, slow);
+    const Dual sine = sin(a * kPi);
     for (int q = team.rank; q < count; q += team.size) {
-      const Dual c = q < kSlow ? slow[q] : fast * exp((1 - a) * log_rate(q));
-      use(q, q < kSlow ? slow_node(q) * std::exp(log_rate(kSlow - 1)) : std::exp(log_rate(q)), c);
+      use(q, ladder.rate(q), q < kSlow ? slow[q] : ladder.fast_coefficient(a, sine, q));
     }
   }
 
@@ -113,45 +109,6 @@ struct Ladder {
       for (int k = 10; k >= 2; --k) half_hat = (1 - s * half_hat) * (1.0 / k);
     }
     return {s, std::exp(-s), {c * box, c * (box * box)}, c * -half_hat};
-  }
-
- private:
-  // The ladder of rates. Rung kSlow - 1 and all below it are the slow modes.
-  FDE_DEVICE double log_rate(int q) const {
-    return std::log(Tables::kFastest) - Tables::kSpacing * (count - 1 - q);
-  }
-  FDE_DEVICE static double slow_node(int q) {
-    return 0.5 - 0.5 * std::cos(kPi * (q + 0.5) / kSlow);
-  }
-
-  // sin(pi x) / pi / (1 - exp(-kSpacing x)), whose zero and pole cancel at x = 0.
-  FDE_DEVICE static Dual sine_over_expm1(Dual x) {
-    const Dual angle = x * kPi, step = x * Tables::kSpacing;
-    if (std::abs(x.value) > 1e-2) return sin(angle) / (expm1(-step) * -kPi);
-    const Dual z = angle * angle, w = step * step;
-    return (1 - z / 6 * (1 - z / 20 * (1 - z / 42))) * (1 + step / 2 + w / 12 * (1 - w / 60)) /
-           Tables::kSpacing;
-  }
-
-  // Coefficients at the Chebyshev rates with the same moments as the slow rungs.
-  FDE_DEVICE void slow_coefficients(Dual a, Dual (&c)[kSlow]) const {
-    const Dual top = exp((1 - a) * log_rate(kSlow - 1)) * Tables::kSpacing;
-    double node[kSlow];
-    FDE_UNROLL_BY(1)
-    for (int k = 0; k < kSlow; ++k) {
-      node[k] = slow_node(k);
-      // The k-th moment is a geometric series, times sin(pi a) / pi.
-      const Dual ratio = sine_over_expm1((k + 1) - a);
-      c[k] = top * (k % 2 ? -ratio : ratio);
-    }
-    // The Vandermonde system, by Bjorck and Pereyra's recurrences.
-    for (int k = 0; k < kSlow - 1; ++k) {
-      for (int i = kSlow - 1; i > k; --i) c[i] = c[i] - c[i - 1] * node[k];
-    }
-    for (int k = kSlow - 2; k >= 0; --k) {
-      for (int i = k + 1; i < kSlow; ++i) c[i] = c[i] * (1 / (node[i] - node[i - k - 1]));
-      for (int i = k; i < kSlow - 1; ++i) c[i] = c[i] - c[i + 1];
-    }
   }
 };
 
@@ -179,9 +136,12 @@ struct MakeHistoryTables {
     Mode* modes = reinterpret_cast<Mode*>(team.shared);
     for (int64_t order = team.task; order < tables.orders; order += team.tasks) {
       const Dual a(alpha[order], 1), scale = exp(a * log_h);
-      Ladder<T>{tables.modes}.each(team, a, [&](int q, double rate, Dual c) {
-        modes[q] = Ladder<T>::mode(rate, c * scale);
+      const bool grows = a.value > 1;
+      Ladder<T>{tables.modes}.each(team, a - grows, [&](int q, double rate, Dual c) {
+        modes[q] = Ladder<T>::mode(rate, c * scale * (grows ? std::expm1(rate) / rate : 1));
       });
+      team.sync();
+      if (grows && team.rank == 0) mend_first_differences(modes, a, scale);
       team.sync();
       if (order == 0) write_powers(team, modes);
       write_weights(team, modes, a, scale, tables.weights + order * tables.per_order());
@@ -190,6 +150,25 @@ struct MakeHistoryTables {
   }
 
  private:
+  // The first differences reach the singularity too. The fastest mode is gone after one step, so it
+  // can make up what they lack.
+  FDE_DEVICE void mend_first_differences(Mode* modes, Dual a, Dual scale) const {
+    const Closest closest(a, scale);
+    const Dual two = exp(a * std::log(2.0)), three = exp(a * std::log(3.0));
+    Dual rectangle = closest.lag_zero[kRectangle] * (two - 2);
+    Dual trapezoid = closest.newest * (three * 3 - two * 6 + 3);
+    Dual start = closest.newest * a - closest.lag_zero[kTrapezoid];
+    for (int q = 0; q < tables.modes; ++q) {
+      rectangle = rectangle - modes[q].gain[kRectangle] * modes[q].decay;
+      trapezoid = trapezoid - modes[q].gain[kTrapezoid] * modes[q].decay;
+      start = start - modes[q].start_gain * modes[q].decay;
+    }
+    Mode& fastest = modes[tables.modes - 1];
+    fastest.gain[kRectangle] = fastest.gain[kRectangle] + rectangle / fastest.decay;
+    fastest.gain[kTrapezoid] = fastest.gain[kTrapezoid] + trapezoid / fastest.decay;
+    fastest.start_gain = fastest.start_gain + start / fastest.decay;
+  }
+
   FDE_DEVICE void write_powers(Team& team, const Mode* modes) const {
     // Far below rounding, and zero keeps slow subnormal numbers out of the sums.
     auto flushed = [](double x) { return x < 1e-20 ? 0.0 : x; };
@@ -232,7 +211,7 @@ struct MakeHistoryTables {
       near[0] = closest.lag_zero[rule];
       FDE_UNROLL
       for (int lag = 0; lag < kBlock; ++lag) write(rule, lag, near[lag]);
-      write(rule, Tables::kNewest, rule == kTrapezoid ? closest.newest : 0);
+      write(rule, Tables::kNewest, rule == kTrapezoid ? closest.newest : Dual(a.value > 1));
     }
   }
 };

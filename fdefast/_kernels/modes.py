@@ -13,6 +13,7 @@ _BLOCK = 16  # as in history_tables.h
 class Modes(NamedTuple):
     """Where there is an axis for the rule, rectangle and then trapezoid, it comes first."""
 
+    decay: torch.Tensor  # exp(-rate)
     loss: torch.Tensor  # exp(-rate) - 1, which keeps its digits where exp(-rate) is nearly 1
     latest: torch.Tensor  # w[0]
     gain: torch.Tensor
@@ -69,5 +70,5 @@ def history_modes(alpha: torch.Tensor, steps: int, h: float, like: torch.Tensor)
     rows, _, rates = _Weights.apply(alpha.cpu().double(), steps, h)
     rows = rows.movedim(-2, 0).to(like)
     gain, start_gain = rows[..., _BLOCK + 1 :].chunk(2, -1)
-    loss = torch.expm1(-rates).to(like)
-    return Modes(loss, rows[..., 0], gain, rows[1, ..., _BLOCK], start_gain[1])
+    decay, loss = torch.exp(-rates).to(like), torch.expm1(-rates).to(like)
+    return Modes(decay, loss, rows[..., 0], gain, rows[1, ..., _BLOCK], start_gain[1])

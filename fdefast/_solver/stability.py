@@ -9,7 +9,7 @@ from .._kernels.scheme import Steps
 from .errors import SolverError
 from .problem import Problem
 
-_REMEDY = "Pass a smaller h"
+_REMEDY = "Use a stable method ('adaptive', without h; 'trapezoid'; 'l1'), or pass a smaller h"
 
 
 def first_weight(alpha: torch.Tensor, h: float) -> torch.Tensor:
