@@ -83,7 +83,7 @@ struct Method {
 };
 
 class Scheme {
-  static constexpr int kSlow = 12;
+  static constexpr int kSlow = 16;
 
  public:
   const Method& method;
@@ -330,7 +330,7 @@ class Scheme {
   }
 
   const bool wants_slopes_;
-  const ModeLadder<kSlow> ladder_;
+  const ModeLadder<kSlow, true> ladder_;
   std::vector<Kernel> kernels_;  // for each order, or each node
   std::vector<Dual> units_;      // [order][s][s]
   Vector derived_[3], area_, ones_;

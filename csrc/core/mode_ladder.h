@@ -15,8 +15,9 @@
 
 namespace fdefast {
 
-// Modes 0 .. Slow - 1 stand for rung Slow - 1, at the rate exp(log_top), and all below it.
-template <int Slow>
+// Modes 0 .. Slow - 1 stand for rung Slow - 1, at the rate exp(log_top), and all below it. Centred
+// on the rate 0 they must be more, but above order 1 their coefficients cancel far less.
+template <int Slow, bool Centred = false>
 struct ModeLadder {
   double spacing, log_top;
 
@@ -52,7 +53,10 @@ struct ModeLadder {
 
  private:
   FDE_INLINE double log_rung(int q) const { return log_top + spacing * (q + 1 - Slow); }
-  FDE_INLINE static double slow_node(int q) { return 0.5 - 0.5 * std::cos(kPi * (q + 0.5) / Slow); }
+  FDE_INLINE static double slow_node(int q) {
+    const double x = -std::cos(kPi * (q + 0.5) / Slow);
+    return Centred ? x : 0.5 + 0.5 * x;
+  }
 
   // sin(pi x) / pi / (1 - exp(-spacing x)), whose zero and pole cancel at x = 0.
   FDE_INLINE Dual sine_over_expm1(Dual x) const {
