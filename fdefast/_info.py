@@ -1,16 +1,15 @@
 """What was built, and what will run on this machine."""
 
-from importlib import metadata
-
 import torch
 
 from ._kernels import native
+from ._version import __version__
 
 
 def describe() -> str:
     usable = ", ".join(native.instruction_sets())
     lines = [
-        f"fdefast {metadata.version('fdefast')} on torch {torch.__version__}",
+        f"fdefast {__version__} on torch {torch.__version__}",
         f"CPU: {native.instruction_set()} kernels (usable here: {usable}), "
         f"{torch.get_num_threads()} threads",
     ]

@@ -41,7 +41,13 @@ class Program:
         """With `wanted` None there is no reverse program."""
         chosen = _tiling(self.size, self.batch, processor(like.device), like.itemsize)[0]
         tape_bytes = evaluations * self.batch * self.size.slots * like.itemsize
-        key = (like.device, chosen, wanted, tape_bytes < _TAPE_BYTES[chosen.on_gpu])
+        dearness = max(1, self.size.multiplications / self.size.slots / 16)  # of wide layers
+        key = (
+            like.device,
+            chosen,
+            wanted,
+            tape_bytes < _TAPE_BYTES[chosen.on_gpu] * min(dearness, 8),
+        )
         if key not in self._executables:
             self._executables[key] = Executable(self, *key)
         return self._executables[key]
