@@ -62,7 +62,7 @@ def training_step(
     return step
 
 
-def extra_megabytes(name: str, solver: str, scale: int = 1) -> float:
+def extra_megabytes(name: str, solver: str, scale: float = 1) -> float:
     """The growth of a new process's peak memory over one step."""
     command = [sys.executable, "-m", __spec__.name, "--memory", name, solver, str(scale)]
     return float(subprocess.run(command, capture_output=True, check=True, text=True).stdout)
@@ -74,7 +74,7 @@ def _print_extra_megabytes(name: str, solver: str, scale: str) -> None:
     with open("/proc/self/clear_refs", "w") as reset:  # a child inherits its parent's peak
         reset.write("5")
     before = _peak_megabytes()
-    training_step(work._replace(times=work.times * int(scale)), call, "cpu")()
+    training_step(work._replace(times=round(work.times * float(scale))), call, "cpu")()
     print(_peak_megabytes() - before)
 
 

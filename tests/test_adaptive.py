@@ -45,7 +45,12 @@ def test_every_tolerance_is_met_at_every_order(alpha, dtype):
         exact = relaxation(alpha, rate)
         for digits in range(2, 6 if dtype is F32 else 12):
             y = solve(
-                lambda t, y: -rate * y, TIMES, ones(dtype=dtype), alpha, dy0=0, rtol=0.1**digits
+                lambda t, y, k=rate: -k * y,
+                TIMES,
+                ones(dtype=dtype),
+                alpha,
+                dy0=0,
+                rtol=0.1**digits,
             )
             assert y.dtype is dtype
             assert_within(y, exact, 0.1**digits)

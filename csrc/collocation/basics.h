@@ -19,7 +19,16 @@ constexpr int kMostStages = 12;
 constexpr double kTiny = 1e-290, kInfinity = std::numeric_limits<double>::infinity();
 
 // Why a solve ended; fdefast/_solver/collocation.py turns each into words.
-enum Outcome : int { kDone, kInterrupted, kNotFinite, kCollapsed, kStalled, kDiverged, kTooLarge };
+enum Outcome : int {
+  kDone,
+  kInterrupted,
+  kNotFinite,
+  kCollapsed,
+  kStalled,
+  kDiverged,
+  kTooLarge,
+  kRounded
+};
 
 struct Failure {
   Outcome outcome = kDone;

@@ -138,6 +138,9 @@ class March {
       }
 
       close(accept);
+      // Early on, a column that starts at zero has not reached its size.
+      if ((is_last || index_ % kPatience == 0) && track.has_drifted(plan.rtol, plan.atol))
+        throw Failure{kRounded, end};
       if (is_last) return;
       forced = error > 1 ? forced + 1 : 0;
       if (h > 1e6 * floor) calm_peak_ = track.peak;

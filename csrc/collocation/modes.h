@@ -36,6 +36,16 @@ class Modes {
     last_h_ = scheme_.h;
   }
 
+  // The size of the slow modes' terms, which cancel above order 1.
+  double slow_terms(size_t column) {
+    const Scheme::Reading reading = scheme_.reading(false);
+    Wide sum{};
+    for (int pack = 0; pack < Scheme::kSlow / kWide; ++pack) {
+      sum += math::abs(load(mode(pack, column)) * coefficient(reading, pack, column));
+    }
+    return sum_lanes(sum);
+  }
+
   // Backward in time: the gradient of this panel's density, from all later panels.
   void write_adjoint(double* density_gradient) {
     contract(packs_, scheme_.writing(packs_).moments, nullptr, density_gradient);

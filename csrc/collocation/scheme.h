@@ -83,9 +83,9 @@ struct Method {
 };
 
 class Scheme {
+ public:
   static constexpr int kSlow = 16;
 
- public:
   const Method& method;
   const int s;
   std::vector<int> order_of;  // each column's place in `orders`

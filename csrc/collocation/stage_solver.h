@@ -179,7 +179,7 @@ class StageSolver {
   void set_steps(const Equations& e) {
     measure(e, steps_, row_sizes_);
     const bool single = habits_.eps > 1e-10;
-    const double share = habits_.adjoint ? 1 : single ? 3e-3 : 1e-7;
+    const double share = habits_.adjoint ? 1 : single ? greater(3e-3, 10 * habits_.eps) : 1e-7;
     // A column that has been all but zero may be lost in the rounding of the others.
     const double blank = single ? 1e-6 : 1e-13, least = single ? 1e-2 : 1e-4;
     for (size_t c = 0; c < n_; ++c) {

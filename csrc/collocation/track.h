@@ -29,7 +29,9 @@ class Track {
         slack(n),
         order_of_(order_of),
         modes_(scheme, order_of),
-        history_(s * n) {}
+        history_(s * n),
+        drift_(*std::max_element(scheme.orders.begin(), scheme.orders.end()) > 1 ? order_of.size()
+                                                                                 : 0) {}
 
   double* y() { return &states[n]; }
 
@@ -95,6 +97,10 @@ class Track {
   // Accepts the panel.
   void close() {
     modes_.write(density());
+    for (size_t c = 0; c < drift_.size(); ++c) {
+      if (scheme.orders[order_of_[c]] > 1)
+        drift_[c] = std::hypot(drift_[c], 4e-16 * modes_.slow_terms(c));
+    }
     each_pack(n, [&](size_t c) {
       Wide most = load(&peak[c]);
       for (int i = 1; i <= s; ++i) most = greater(most, math::abs(load(&states[i * n + c])));
@@ -102,6 +108,13 @@ class Track {
       store(&states[c], load(&states[s * n + c]));
       store(&last_k[c], load(&k[(s - 1) * n + c]));
     });
+  }
+
+  bool has_drifted(double rtol, double atol) const {
+    for (size_t c = 0; c < drift_.size(); ++c) {
+      if (drift_[c] > rtol * peak[c] + atol + slack[c]) return true;
+    }
+    return false;
   }
 
   // Writes `count` columns from `first` on, with the weights of Nodes::interpolate.
@@ -128,6 +141,7 @@ class Track {
   const std::vector<int>& order_of_;
   Modes modes_;
   Vector history_, density_;
+  Vector drift_;  // the rounding that the history has gathered, where it grows
 };
 
 }  // namespace fdefast::collocation

@@ -24,7 +24,7 @@ class Request(enum.IntEnum):
 
 
 class Outcome(enum.IntEnum):
-    DONE, INTERRUPTED, NOT_FINITE, COLLAPSED, STALLED, DIVERGED, TOO_LARGE = range(7)
+    DONE, INTERRUPTED, NOT_FINITE, COLLAPSED, STALLED, DIVERGED, TOO_LARGE, ROUNDED = range(8)
 
 
 def _radau_nodes(stages: int) -> np.ndarray:

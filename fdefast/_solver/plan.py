@@ -29,6 +29,13 @@ class Control(NamedTuple):
     max_step: float
 
 
+def _rounding(problem: Problem) -> float:
+    """The relative rounding of f's values."""
+    device = problem.y0.device.type
+    narrowed = problem.dtype is torch.float32 and torch.is_autocast_enabled(device)
+    return torch.finfo(torch.get_autocast_dtype(device) if narrowed else problem.dtype).eps
+
+
 def make_control(
     problem: Problem, rtol: Any, atol: Any, breakpoints: Any, max_step: Any
 ) -> Control:
@@ -36,7 +43,7 @@ def make_control(
         is_zero = isinstance(value, int | float) and value == 0
         return 0.0 if is_zero else positive_number(name, value)
 
-    eps = torch.finfo(problem.dtype).eps
+    eps = _rounding(problem)
     absolute = 0.0 if atol is None else tolerance("atol", atol)
     if rtol is None:
         relative = 1e-8 if problem.dtype is torch.float64 else max(1e-4, 8 * eps)
@@ -48,7 +55,7 @@ def make_control(
     if relative < least and not absolute:
         remedy = "" if problem.dtype is torch.float64 else ", or solve in float64"
         raise SolverError(
-            f"rtol = {relative:.3g} cannot be met in {problem.dtype}, whose rounding allows "
+            f"rtol = {relative:.3g} cannot be met at the precision of f, whose rounding allows "
             f"{least:.2g}. Raise rtol{remedy}.",
             float(problem.times[0, 0]),
         )
@@ -77,7 +84,7 @@ class Plan:
         self.problem, self.how = problem, how
         self.t0 = float(problem.times[0, 0])
         offsets = problem.times - self.t0
-        span, eps = float(offsets[:, -1].max()), torch.finfo(problem.dtype).eps
+        span, eps = float(offsets[:, -1].max()), _rounding(problem)
         self.knots, self.samples = _on_shared_knots(offsets, problem.samples)
         if isinstance(how, Steps):
             self.stages, self.rtol, atol = how.stages, eps, 0.0
@@ -159,6 +166,8 @@ class Plan:
             "may blow up there; if it does not, pass a smaller h or max_step.",
             Outcome.TOO_LARGE: "the steps no longer fit in memory. Raise rtol, split the batch, "
             "or solve under torch.no_grad().",
+            Outcome.ROUNDED: "above order 1, rounding in the history grows with the span, and has "
+            "passed the tolerance. Raise rtol.",
         }
         return SolverError(f"the solve stopped at t = {time:.9g}: {causes[outcome]}", time)
 

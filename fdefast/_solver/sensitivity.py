@@ -6,7 +6,8 @@
 
 Everything is float64 on the CPU, and results are NumPy arrays. A call is fastest where f can be
 recorded and uses its parameters as they are, sliced, reshaped or scaled: then no torch code runs.
-If it uses exp(p[0]) or p[0] * p[1], each call records it anew. An f that cannot be recorded is called.
+If it uses exp(p[0]) or p[0] * p[1], each call records it anew. An f that cannot be recorded is
+called.
 """
 
 from collections.abc import Callable

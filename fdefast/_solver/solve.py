@@ -61,8 +61,8 @@ def solve(
         y0: (batch, ...); a 1-D `y0` is a batch of one. It sets the device and the default dtype.
         alpha: The order, in (0, 2]: a number, or a tensor that broadcasts to `y0`. Or a callable,
             elementwise in `t`, with values in (0, 1].
-        h: A fixed step. Outputs between steps are interpolated linearly. A fixed-step method without
-            `h` takes the smallest spacing of `t`.
+        h: A fixed step. Outputs between steps are interpolated linearly. A fixed-step method
+            without `h` takes the smallest spacing of `t`.
         method: "adaptive", the default without `h`, chooses its own steps and is stable on stiff
             problems. With fixed steps, "pece" (the default) and "euler" are explicit, "trapezoid"
             and "l1" (the default for a callable `alpha`) implicit.
