@@ -85,7 +85,21 @@ class Defects {
     }
   }
 
+  // How many roundings of its value a column's noise may be. In a stiff field, rounding in f is
+  // large, and the smooth part of it is hardly damped.
+  double roundings(int column) const {
+    const double stiffness = solver_.stiffness(column), width = columns_.width;
+    if (stiffness == 0) return 12;
+    return 12 + 2 * lesser(std::pow(stiffness * gain_of(column), 0.75), width * width);
+  }
+
  private:
+  double gain_of(int column) const {
+    double gain = 0;
+    for (int j = 0; j < s_; ++j) gain += scheme_.weights.at(s_ - 1, j, column);
+    return gain;
+  }
+
   // Above order 1 the kernel grows, and so does an error in the integral of f.
   void set_reach(const Panel& panel) {
     const double panels_left = (scheme_.method.span - panel.start) / panel.h;
@@ -100,10 +114,7 @@ class Defects {
     const int count = columns_.count();
     double gain = 0;
     for (int c = 0; c < count; ++c) {
-      if (c == 0 || scheme_.orders.size() > 1) {
-        gain = 0;
-        for (int j = 0; j < s_; ++j) gain += scheme_.weights.at(s_ - 1, j, c);
-      }
+      if (c == 0 || scheme_.orders.size() > 1) gain = gain_of(c);
       const double stiffness = solver_.stiffness(c);
       effect_[c] *= stiffness > 0 ? gain / (1 + gain * stiffness) : gain;
     }

@@ -12,8 +12,12 @@ class Twin final : public Companion {
  public:
   Track track;
 
-  Twin(March& march, double order_nudge)
-      : track(march.scheme, march.scheme.order_of), march_(march), order_nudge_(order_nudge) {}
+  // `nudge` is the share by which things have moved.
+  Twin(March& march, double nudge, bool of_order)
+      : track(march.scheme, march.scheme.order_of),
+        march_(march),
+        nudge_(nudge),
+        of_order_(of_order) {}
 
   double attempt(const Panel& panel) override {
     if (!is_alive_) return 0;
@@ -21,13 +25,16 @@ class Twin final : public Companion {
     value_ = march_.solver.value;
     moved_.resize(point_.size());
     const double* last = march_.track.y() + (track.s - 1) * track.n;
-    for (size_t c = 0; c < track.n; ++c) {
-      track.slack[c] = 12 * march_.plan.eps * greater(march_.track.peak[c], std::abs(last[c])) +
-                       march_.defects.noise[c];
+    for (int c = 0; c < march_.columns.count(); ++c) {
+      const double size = std::abs(last[c]), eps = march_.plan.eps;
+      const double natural = nudge_ * march_.rtol() * greater(march_.track.peak[c], size);
+      const double rounding =
+          eps * greater(12 * march_.track.peak[c], march_.defects.roundings(c) * size);
+      track.slack[c] = greater(natural, rounding) + march_.defects.noise[c];
     }
-    for (size_t i = 0; order_nudge_ && i < moved_.size(); ++i)
-      moved_[i] = order_nudge_ * march_.order_slopes()[i];
-    track.open(panel, order_nudge_ ? moved_.data() : nullptr);
+    for (size_t i = 0; of_order_ && i < moved_.size(); ++i)
+      moved_[i] = nudge_ * march_.order_slopes()[i];
+    track.open(panel, of_order_ ? moved_.data() : nullptr);
     auto f = [&](const double* difference, double* out) {
       for (size_t i = 0; i < moved_.size(); ++i) moved_[i] = point_[i] + difference[i];
       march_.field.evaluate(moved_.data(), out, true);
@@ -43,7 +50,8 @@ class Twin final : public Companion {
 
  private:
   March& march_;
-  const double order_nudge_;
+  const double nudge_;
+  const bool of_order_;
   Vector point_, value_, moved_;
   bool is_alive_ = true;
 };

@@ -129,7 +129,7 @@ class _Solver:
         of_order = _needs_gradient(orders)
         of_start = _needs_gradient(y0) or _needs_gradient(self.dy0)
         differentiates = of_f or of_order or of_start
-        arguments: dict[str, Any] = {"order_nudge": 0.0}
+        arguments: dict[str, Any] = {"nudge_share": 0.0}
         pool = None
         if self.recorded:
             learnt = tuple(map(_needs_gradient, self.tensors))
@@ -139,7 +139,7 @@ class _Solver:
                 pool = self.executable.pool(self.tensors, self.recorded.numbers, y0)
             arguments |= self.executable.forward.arguments(pool) | {"inputs": self.inputs}
         if differentiates and isinstance(plan.how, Control):
-            arguments |= self._twin(pool, of_order)
+            arguments |= self._twin(pool)
         states = empty((len(y0), plan.problem.times.shape[1], *y0.shape[1:]), y0)
         made = run(
             "collocation_solve",
@@ -160,11 +160,11 @@ class _Solver:
             return self.solve(True, report)
         return states
 
-    def _twin(self, pool: torch.Tensor | None, of_order: bool) -> dict[str, Any]:
+    def _twin(self, pool: torch.Tensor | None) -> dict[str, Any]:
         """The arguments for a nudged solve, whose difference the steps must resolve too."""
         plan = self.plan
-        # Just large enough for the difference to stand above rounding by the tolerance.
-        share = min(max(30 * plan.arguments["eps"] / (plan.rtol or 1), 1e-7), 3e-2)
+        # Large enough for the difference to stand above rounding by the tolerance.
+        share = min(max(500 * plan.arguments["eps"] / (plan.rtol or 1), 1e-7), 3e-2)
         nudges = self.y0.new_zeros(2, *self.y0.shape, dtype=torch.float64)
         if _needs_gradient(self.y0):
             nudges[0] = nudge(self.y0, share)
@@ -173,7 +173,7 @@ class _Solver:
         samples = self.inputs if self.recorded else plan.samples
         if samples is not None and _needs_gradient(samples):
             samples = samples.detach() + nudge(samples, share)
-        arguments = {"nudges": nudges, "order_nudge": share * of_order}
+        arguments = {"nudges": nudges, "nudge_share": share}
         if pool is None:
             self.callbacks.prepare_nudged(share, samples)
             return arguments
