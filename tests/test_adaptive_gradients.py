@@ -164,13 +164,18 @@ def test_autograd_inside_f():
     y0, k = leaf([1.0, -2.0]), leaf(1.5)
 
     def f(t, y):
-        y = y if y.requires_grad else y.requires_grad_()
         return -torch.autograd.grad((k * y**4 / 4).sum(), y, create_graph=True)[0]
 
     ours, plain = (solve(g, [0, 1], y0, 0.7) for g in (f, lambda t, y: -k * y**3))
     torch.testing.assert_close(ours, plain, rtol=0, atol=1e-8)
     gradients = [torch.autograd.grad(y.sum(), [y0, k]) for y in (ours, plain)]
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-8)
+
+
+def test_an_f_with_float32_inside_still_gets_its_gradient():
+    y0 = leaf([1.0])
+    solve(lambda t, y: -y.float(), [0, 10], y0, 0.6, rtol=1e-6)[0, -1].backward()
+    assert y0.grad.item() == pytest.approx(0.1201130449956967, abs=1e-6)
 
 
 def test_a_start_on_the_edge_of_the_domain_is_still_solved():

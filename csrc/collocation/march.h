@@ -142,6 +142,7 @@ class March {
       if ((is_last || index_ % kPatience == 0) && track.has_drifted(plan.rtol, plan.atol))
         throw Failure{kRounded, end};
       if (is_last) return;
+      if (is_crawling(h)) companion_->yield();
       forced = error > 1 ? forced + 1 : 0;
       if (h > 1e6 * floor) calm_peak_ = track.peak;
       double growth = lesser(std::pow(0.4 / error, 1 / order), 4.0);
@@ -191,6 +192,7 @@ class March {
     minds_noise_ |= struggles_ > 1 || index_ > 30;
     const double other = own <= 1 && companion_ ? companion_->attempt(panel_) : 0;
     if (greater(own, other) > 1) companion_objects_ = other > own;
+    companion_leads_ = other > 10 * own;
     waits_for_companion_ = own > 1 && companion_;
     return greater(own, other);
   }
@@ -214,6 +216,15 @@ class March {
     track.close();
     if (companion_) companion_->close();
     ++index_;
+  }
+
+  // Whether the companion has kept the steps short and even for long, as noise in f does. Kinks
+  // make short steps too, but of all sizes.
+  bool is_crawling(double h) {
+    const bool is_even = 0.1 * crawl_h_ < h && h < 10 * crawl_h_;
+    if (!companion_leads_ || !is_even || h > 1e-5 * plan.method.span)
+      crawl_h_ = h, crawl_steps_ = 0;
+    return ++crawl_steps_ > 200;
   }
 
   // Whether the state has grown while the steps shrank, which it does not before a jump in f.
@@ -250,6 +261,9 @@ class March {
   bool continues_ = false;  // f has no known jump at the panel's start
   bool is_lenient_ = false, companion_objects_ = false, waits_for_companion_ = false;
   bool minds_noise_ = false, has_order_slopes_ = false;
+  bool companion_leads_ = false;
+  double crawl_h_ = 0;
+  int crawl_steps_ = 0;
   int struggles_ = 0;  // rejections in a row
   Vector order_slopes_, absolute_, sizes_, relief_, calm_peak_;
 };

@@ -64,8 +64,10 @@ class StageSolver {
     return false;
   }
 
-  // How fast a column returns to rest by itself; 0 unless f is stiff.
+  // How fast a column returns to rest by itself; 0 unless f is stiff. GMRES gives one guess for
+  // all.
   double stiffness(int column) const {
+    if (level_ == kKrylov) return krylov_stiffness_;
     return level_ == kFactored && factored_version_ >= 0 ? greater(0.0, -jacobian_.diagonal(column))
                                                          : 0;
   }
@@ -253,7 +255,13 @@ class StageSolver {
           }
           for (double& entry : shift) entry /= length;
           difference(e, shift.data(), out.data());
-          for (size_t i = 0; i < size; ++i) out[i] = x[i] - out[i] * length;
+          double moved = kTiny, response = 0;
+          for (size_t i = 0; i < size; ++i) {
+            moved += std::pow(shift[i] / units[i], 2);
+            response -= out[i] * shift[i] / units[i] / units[i];
+            out[i] = x[i] - out[i] * length;
+          }
+          krylov_stiffness_ = greater(0.0, response / moved);
           if (preconditions) jacobian_.solve(out.data());
           for (size_t i = 0; i < size; ++i) out[i] /= units[i];
         });
@@ -272,6 +280,7 @@ class StageSolver {
   BandedJacobian jacobian_;
   bool has_jacobian_ = false, has_factors_ = false;
   int64_t factored_version_ = -1;
+  double krylov_stiffness_ = 0;
   int jacobian_age_ = 0;  // in solves
   Vector change_, allowed_, steps_, row_sizes_, shifted_;
 };

@@ -123,7 +123,9 @@ class Callbacks:
     def _evaluate(self, nudged: bool) -> None:
         problem, values = self._plan.problem, []
         samples = self._nudged_samples if nudged else self._plan.samples
-        for node, y in enumerate(self.points.to(problem.y0).unbind()):
+        # Hooks and autograd inside f may count on a y that needs a gradient, as y0 does.
+        points = self.points.to(problem.y0).detach().requires_grad_(problem.y0.requires_grad)
+        for node, y in enumerate(points.unbind()):
             arguments = self.arguments_at(self._panel, node, y, samples)
             if nudged:
                 self._nudging.own = {id(x): x for x in arguments}

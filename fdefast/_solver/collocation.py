@@ -76,7 +76,7 @@ def _trace(
 def _record(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Tensor]:
     """The program or the refusal, and a value of f, which shows whether it needs a gradient."""
     problem = plan.problem
-    y0 = problem.y0.detach()
+    y0 = problem.y0
     if native is False:
         refusal = "native=False"
     elif torch.is_autocast_enabled(y0.device.type):
