@@ -17,11 +17,19 @@ def seconds(work: Callable[[], object], device: str = "cpu", budget: float = 1.0
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    once()
-    times = [once()]
+    first = once()
+    times = [first if first > 3 else once()]  # a warm-up changes nothing in a call that long
     while sum(times) < budget and len(times) < 2000:
         times.append(once())
     return statistics.median(times)
+
+
+def race(*works: Callable[[], object], device: str = "cpu", budget: float = 3.0) -> list[float]:
+    """The median time of each, taken in turns, so that a drift in the machine's speed hits all."""
+    rounds, start = [], time.perf_counter()
+    while not rounds or time.perf_counter() - start < budget:
+        rounds.append([seconds(work, device, 0.05) for work in works])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def duration(value: float) -> str:

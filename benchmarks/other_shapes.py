@@ -1,5 +1,6 @@
 """Networks and equations that nothing was tuned to, beside FDEint: there should be no cliffs."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -16,7 +17,7 @@ TIMES = 200
 
 def network(*widths: int, activation: type[nn.Module] = nn.Tanh, norm: bool = False) -> nn.Module:
     layers: list[nn.Module] = []
-    for inputs, outputs in zip(widths[:-2], widths[1:-1], strict=True):
+    for inputs, outputs in itertools.pairwise(widths[:-1]):
         layers += [nn.Linear(inputs, outputs), *[nn.LayerNorm(outputs)] * norm, activation()]
     return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import operator
 import subprocess
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch import nn
 
 import fdefast
 
-from .harness import duration, print_table, seconds, verdict
+from .harness import duration, print_table, race, verdict
 
 solve = functools.partial(fdefast.solve, method="pece")
 
@@ -101,7 +102,7 @@ def speed_table(device: str) -> None:
         peer = training_step(work, FDEint, device)
         check(work, device)
         torch.testing.assert_close(ours(), called(), rtol=1e-3, atol=0)
-        peer_time, our_time, called_time = (seconds(step, device) for step in (peer, ours, called))
+        peer_time, our_time, called_time = race(peer, ours, called, device=device)
         ratio, called_ratio = peer_time / our_time, peer_time / called_time
         rows.append(
             [
@@ -119,14 +120,14 @@ def speed_table(device: str) -> None:
 
 
 def cpu_table() -> None:
-    def time(name: str, threads: int = 1, **options: object) -> float:
-        torch.set_num_threads(threads)
-        return seconds(training_step(WORKLOADS[name], solve, "cpu", **options), budget=2)
+    def step(name: str, threads: int = 1, **options: object) -> Callable[[], object]:
+        work = training_step(WORKLOADS[name], solve, "cpu", **options)
+        return lambda: (torch.set_num_threads(threads), work())
 
-    share = time("wide", method="euler") / time("wide")
+    share = operator.truediv(*race(step("wide", method="euler"), step("wide")))
     rows = [["wide: euler / pece", f"{share:.2f}", f"0.6 {verdict(share <= 0.6)}"]]
     for name in ("batch", "wide"):
-        gain = time(name) / time(name, 2)
+        gain = operator.truediv(*race(step(name), step(name, 2)))
         rows.append([f"{name}: two threads", f"{gain:.2f}x", f"1.6x {verdict(gain >= 1.6)}"])
     for name in ("long", "wide") if sys.platform == "linux" else ():
         ours, peer = extra_megabytes(name, "fdefast"), extra_megabytes(name, "FDEint")

@@ -101,7 +101,11 @@ class Scheme : public SchemeMemory<T, Stages, false, 8, 0> {
   // to the guess at it. kPeak is the largest magnitude, and kRoughSteps the length of the last
   // rough run.
   static constexpr int kFindings = 4;
-  FDE_DEVICE V finding(int which) const { return get(which); }
+  FDE_DEVICE V finding(int which) const {
+    // A start from rest is often rough, but at a size that the solution then leaves far behind.
+    const auto outgrown = math::abs(get(kAlarmJump)) < T(0.05) * get(kPeak);
+    return which < kPeak ? get(which) * select(outgrown, V{}, splat(T(1))) : get(which);
+  }
 
  private:
   struct Watch {
