@@ -23,7 +23,7 @@ def measure(device: str, dtype: torch.dtype, columns: int, steps: int) -> list[s
     x = torch.randn(1, columns, dtype=dtype, device=device)
     alpha = torch.tensor(0.8, device=device)
     stepper = Stepper(Steps(0.0, 0.01, steps, 1), x, None, alpha)
-    modes = len(stepper._shared.arguments["rates"]) // 2
+    modes = stepper._shared.arguments["rates"].size // 2
 
     def ours() -> None:
         stepper = Stepper(Steps(0.0, 0.01, steps, 1), x, None, alpha)

@@ -123,13 +123,20 @@ class PythonCall final : public fdefast::Call {
     auto check = [name](bool passed, const char* fault) {
       if (!passed) throw std::invalid_argument(std::string("kernel argument ") + name + fault);
     };
-    check(py::getattr(tensor, backend_.dtype).is(backend_.torch_dtype(dtype)),
-          " has the wrong dtype");
-    check(py::getattr(tensor, backend_.device).equal(torch_device_), " is on the wrong device");
-    check(call_method(tensor, backend_.is_contiguous).cast<bool>(), " is not contiguous");
-    check(count >= 0 && call_method(tensor, backend_.numel).cast<int64_t>() >= count,
-          " is too small");
-    return address(tensor);
+    // A tuple is native.Fixed, which holds what would take five calls to ask.
+    const bool is_fixed = PyTuple_Check(tensor.ptr());
+    auto fixed = [&](int field) {
+      return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(tensor.ptr(), field));
+    };
+    const py::object own_dtype = is_fixed ? fixed(0) : py::getattr(tensor, backend_.dtype);
+    const py::object own_device = is_fixed ? fixed(1) : py::getattr(tensor, backend_.device);
+    const py::object size = is_fixed ? fixed(2) : call_method(tensor, backend_.numel);
+    check(own_dtype.is(backend_.torch_dtype(dtype)), " has the wrong dtype");
+    check(own_device.equal(torch_device_), " is on the wrong device");
+    check(is_fixed || call_method(tensor, backend_.is_contiguous).cast<bool>(),
+          " is not contiguous");
+    check(count >= 0 && size.cast<int64_t>() >= count, " is too small");
+    return is_fixed ? reinterpret_cast<void*>(fixed(3).cast<uintptr_t>()) : address(tensor);
   }
 
   void* allocate(const char* name, Dtype dtype, int64_t count) override {

@@ -31,6 +31,26 @@ class Processor(NamedTuple):
     vector_bytes: int  # of one CPU register
 
 
+class Fixed(NamedTuple):
+    """A contiguous tensor that goes into many launches, and is looked at only once."""
+
+    dtype: torch.dtype
+    device: torch.device
+    size: int
+    address: int
+    tensor: torch.Tensor
+
+
+def fixed(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The same arguments, quicker to launch with. Their tensors must not be resized."""
+    return {
+        name: Fixed(x.dtype, x.device, x.numel(), x.data_ptr(), x)
+        if isinstance(x, torch.Tensor) and x.is_contiguous()
+        else x
+        for name, x in arguments.items()
+    }
+
+
 def is_built(name: str) -> bool:
     return (_FOLDER / f"backend_{name}.so").exists()
 
@@ -134,8 +154,10 @@ def run(
         cpu = _backend(instruction_set())
         return cpu.launch(kernel, dtype, device, 0, 0, torch.get_num_threads(), 0, arguments)
     index, gpu = device.index, _gpu(device.index)
-    with torch.cuda.device(index):
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        return _backend("cuda").launch(
-            kernel, dtype, device, index, stream, gpu.workers, gpu.shared_bytes, arguments
-        )
+    if index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return run(kernel, dtype, device, arguments)
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    return _backend("cuda").launch(
+        kernel, dtype, device, index, stream, gpu.workers, gpu.shared_bytes, arguments
+    )

@@ -23,7 +23,7 @@ class _Shared:
     """What the nodes of one solve have in common. It holds no node, so it forms no cycle."""
 
     def __init__(self, y0: torch.Tensor, alpha: torch.Tensor, steps: Steps) -> None:
-        self.arguments = scheme_arguments(y0, alpha.detach(), steps)
+        self.arguments = native.fixed(scheme_arguments(y0, alpha.detach(), steps))
         self.arguments["columns"] = y0.numel()
         self.dtype, self.device, self.shape = y0.dtype, y0.device, y0.shape
         self.keeps_values = alpha.requires_grad
@@ -53,7 +53,8 @@ class _Advance(torch.autograd.Function):
             ctx.save_for_backward(f)
         arguments, point = shared.forward, torch.empty_like(f)
         arguments["f"], arguments["point"], arguments["evaluation"] = f, point, evaluation
-        arguments |= native.run("scheme_step", shared.dtype, shared.device, arguments)
+        if made := native.run("scheme_step", shared.dtype, shared.device, arguments):
+            arguments |= native.fixed(made)
         arguments["f"] = arguments["point"] = None
         return point
 
@@ -70,11 +71,12 @@ class _Advance(torch.autograd.Function):
             (arguments["f"],) = ctx.saved_tensors
         arguments["point_gradient"], arguments["f_gradient"] = gradient, f_gradient
         arguments["evaluation"] = evaluation
-        arguments |= native.run("scheme_step_adjoint", shared.dtype, shared.device, arguments)
+        if made := native.run("scheme_step_adjoint", shared.dtype, shared.device, arguments):
+            arguments |= native.fixed(made)
         arguments["f_gradient"] = None  # or autograd would copy it
         if evaluation > 0:
             return None, f_gradient, None
-        initial = initial_gradients(arguments["totals"], shared.shape, ctx.needs_input_grad[2:])
+        initial = initial_gradients(made["totals"], shared.shape, ctx.needs_input_grad[2:])
         return None, f_gradient, *initial
 
 
@@ -84,12 +86,13 @@ class _Finish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shared: _Shared, y0: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
         ctx.shared = shared
-        states, shared.forward = shared.forward["states"], {}
+        states, shared.forward = shared.forward["states"].tensor, {}
         return states.transpose(0, 1).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        ctx.shared.backward()["states_gradient"] = gradient.transpose(0, 1).contiguous()
+        by_step = gradient.transpose(0, 1).contiguous()
+        ctx.shared.backward().update(native.fixed({"states_gradient": by_step}))
         return None, gradient[:, 0], None
 
 
@@ -107,7 +110,7 @@ class Stepper:
         self._is_linked = False
         states = native.empty((steps.count + 1, *y0.shape), y0)
         states[0] = y0.detach()
-        self._shared.forward |= {"states": states, "y0": y0, "drift": drift}
+        self._shared.forward |= native.fixed({"states": states, "y0": y0, "drift": drift})
 
     def advance(self, f: torch.Tensor) -> torch.Tensor:
         if self._is_linked and self._before[0].grad_fn is None:  # type: ignore[union-attr]
@@ -121,9 +124,9 @@ class Stepper:
 
     def states_so_far(self) -> torch.Tensor:
         done = self._evaluation // self._shared.arguments["stages"]
-        return self._shared.forward["states"][: done + 1].transpose(0, 1)
+        return self._shared.forward["states"].tensor[: done + 1].transpose(0, 1)
 
     def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The states, (batch, steps + 1, ...), and the scheme's alarms."""
-        alarms = self._shared.forward["alarms"]
+        alarms = self._shared.forward["alarms"].tensor
         return _Finish.apply(self._shared, self._y0, *self._before), alarms

@@ -39,7 +39,7 @@ class Problem(NamedTuple):
     def checked(self, value: object) -> torch.Tensor:
         """What f returned, in the working dtype."""
         y0 = self.y0
-        if not isinstance(value, torch.Tensor) or value.is_complex():
+        if not isinstance(value, torch.Tensor) or value.dtype.is_complex:
             got = "a complex one" if isinstance(value, torch.Tensor) else type(value).__name__
             raise TypeError(f"f must return a real tensor, not {got}")
         if value.shape != y0.shape:

@@ -78,6 +78,7 @@ def _serve(process, report, gpu, kernel, dtype, device, arguments):
     while line := process.stdout.readline():
         request, name, code, count = line.decode().split()
         kind, count, value = native._DTYPES[int(code)], int(count), arguments.get(name)
+        value = value.tensor if isinstance(value, native.Fixed) else value
         if request == "done":
             for array in arrays:
                 array[:] = np.frombuffer(process.stdout.read(len(array)), np.uint8)
