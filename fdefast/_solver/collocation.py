@@ -46,21 +46,17 @@ def states_by_collocation(
     if highest > 1 and isinstance(how, Steps) and how.stages == 1:
         raise ValueError(f"method 'l1' takes orders up to 1, not {highest:.9g}: use 'trapezoid'")
     plan = Plan(problem, how, order is not None, highest)
-    recorded, first_value = _record(plan, native)
+    recorded, first_value = _way_to_f(plan, native)
     note_path(recorded if isinstance(recorded, str) else None, native)
     solver = _Solver(plan, alpha, order, None if isinstance(recorded, str) else recorded)
     with progress_bar(100, "%") if progress else contextlib.nullcontext() as report:
         return solver.solve(first_value.requires_grad, report).to(problem.y0.device)
 
 
-def record(plan: Plan, f: Callable[..., object], y: torch.Tensor) -> Recorded | str:
-    """f as a program, or why it must be called."""
-    return _trace(plan, f, y)[0]
-
-
-def _trace(
+def record(
     plan: Plan, f: Callable[..., object], y: torch.Tensor
 ) -> tuple[Recorded | str, torch.Tensor]:
+    """f as a program, or why it must be called; and a value of f."""
     problem, recorder = plan.problem, Recorder()
     for index in (0, 1):
         u = None if plan.samples is None else plan.samples[:, index]
@@ -73,8 +69,8 @@ def _trace(
     return recorder.recorded(y), value
 
 
-def _record(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Tensor]:
-    """The program or the refusal, and a value of f, which shows whether it needs a gradient."""
+def _way_to_f(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Tensor]:
+    """As `record`, but obeying `native`. The value shows whether f needs a gradient."""
     problem = plan.problem
     y0 = problem.y0
     if native is False:
@@ -82,7 +78,7 @@ def _record(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Tens
     elif torch.is_autocast_enabled(y0.device.type):
         refusal = "autocast is on"
     else:
-        recorded, value = _trace(plan, problem.f, y0)
+        recorded, value = record(plan, problem.f, y0)
         if isinstance(recorded, str):
             refusal = recorded
         elif not native and recorded.program.loses_to_torch(

@@ -181,7 +181,7 @@ class Sensitivity:
     @torch.enable_grad()
     def _record(self, values: Array) -> tuple[Executable | None, torch.Tensor | None]:
         self._bind(values)
-        recorded = record(self._plans[0], self._plans[0].problem.f, self._like)
+        recorded, _ = record(self._plans[0], self._plans[0].problem.f, self._like)
         if isinstance(recorded, str):
             return None, None
         wanted = Wanted(False, False, tuple([x.requires_grad for x in recorded.tensors]))
@@ -194,7 +194,7 @@ class Sensitivity:
             return None
         slopes = np.zeros((len(pool), len(values)))
         if with_slopes and pool.requires_grad:
-            seeds = torch.eye(len(pool), dtype=pool.dtype)
+            seeds = torch.eye(len(pool), dtype=pool.dtype, device="cpu")
             for place in executable.learnt_mask.nonzero().ravel().tolist():
                 slopes[place] = pull_back([pool], [self._leaf], [seeds[place]])[0].numpy()
         sources = np.vstack([slopes, slopes[executable.backward.learnt_places[0].numpy()]])
@@ -223,7 +223,7 @@ class Sensitivity:
             self._bind(values)
         dim, problem, callbacks = self._dim, plan.problem, Callbacks(plan, None, called=True)
         jacobians = self._like.new_zeros(plan.stages, dim, dim + directions)
-        seeds = torch.eye(dim, dtype=torch.float64)[:, None]
+        seeds = torch.eye(dim, dtype=torch.float64, device="cpu")[:, None]
 
         @torch.enable_grad()
         def callback(request: int, index: int) -> None:
