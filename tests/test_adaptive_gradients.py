@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from problems import assert_all_close, learnt, mlp, with_gradients
 from torch import nn
 
 import fdefast
@@ -17,7 +18,7 @@ METHODS = [{"rtol": 1e-10}, {"method": "trapezoid", "h": 0.07}, {"method": "l1",
 
 
 def leaf(value, dtype=F64, device="cpu"):
-    return torch.as_tensor(value, dtype=dtype, device=device).clone().requires_grad_()
+    return learnt(value, device, dtype)
 
 
 def assert_matches_differences(solution, leaves, tolerance=1e-6):
@@ -135,11 +136,8 @@ def test_a_relu_network_in_float32_has_the_gradients_of_float64(native):
     net = nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Linear(16, 2))
     y0, t, gradients = torch.randn(2, 2), torch.linspace(0, 4, 30), []
     for dtype, options in ((F32, {"native": native}), (F64, {})):
-        y = (
-            solve(lambda t, y: 2 * net(y), t, y0.to(dtype), 0.7, **options)
-            if net.to(dtype)
-            else None
-        )
+        net.to(dtype)
+        y = solve(lambda t, y: 2 * net(y), t, y0.to(dtype), 0.7, **options)
         parts = torch.autograd.grad(y.square().mean(), list(net.parameters()))
         gradients.append(torch.cat([part.flatten().double() for part in parts]))
     assert (gradients[0] - gradients[1]).abs().max() <= 3e-4 * gradients[1].abs().max()
@@ -151,6 +149,17 @@ def test_a_captured_tensor_passes_its_gradient_on(native):
     k = root.exp()
     solve(lambda t, y: -k * y, [0, 1], [1.0], 1.0, dtype=F64, native=native)[0, -1].backward()
     assert root.grad.item() == pytest.approx(-(k * torch.exp(-k)).item(), abs=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_states_with_very_different_orders_converge_with_the_tolerance(seed):
+    torch.manual_seed(seed)
+    net, y0 = mlp(20, 12, 20), leaf(torch.randn(2, 20))
+    alpha, results = leaf(torch.linspace(0.1, 1.9, 20)), []
+    for rtol in (1e-6, 1e-9):
+        y = solve(lambda t, y: 2 * net(y) - y - y**3, [0, 0.5, 1], y0, alpha, dy0=0, rtol=rtol)
+        results.append(with_gradients(y, [y0, alpha, net[0].weight]))
+    assert_all_close(*results, 1e-6)
 
 
 def test_a_parameter_on_a_late_branch_gets_its_gradient():

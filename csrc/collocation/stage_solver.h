@@ -54,6 +54,7 @@ class StageSolver {
       level_ = greater(level_, small_ ? kFactored : kKrylov);
       until_retry_ = retries_ = 2 * greater(retries_, 2);
     }
+    set_strictness();
     for (;; level_ = kFactored) {
       start_from_origin(equations);
       if (iterate(equations, level_)) return true;
@@ -75,11 +76,21 @@ class StageSolver {
  private:
   enum Level { kFixedPoint, kKrylov, kFactored };
 
+  // Above order 1, an error in K does far more later than within a short panel. The fixed point
+  // leaves K a value of f, but Newton's method can leave anything that Y does not show.
+  void set_strictness() {
+    strictness_.assign(n_, 1);
+    for (int c = 0; c < columns_.count(); ++c) {
+      const double a = scheme_.orders[scheme_.order_of[c]];
+      if (a > 1) strictness_[c] = std::pow(scheme_.h / scheme_.method.span, a - 1);
+    }
+  }
+
   // A guess at K can be far off in Y where f is stiff.
   void start_from_origin(const Equations& e) {
     for (int i = 0; i < s_; ++i) {
       for (size_t c = 0; c < n_; ++c) {
-        e.k[i * n_ + c] = (e.y[i * n_ + c] = e.origin[c]) - e.known[i * n_ + c];
+        e.k[i * n_ + c] = strictness_[c] < 1 ? 0 : e.origin[c] - e.known[i * n_ + c];
       }
     }
     scheme_.inverse.apply(e.k, nullptr, e.k, habits_.adjoint);
@@ -111,6 +122,7 @@ class StageSolver {
       scheme_.weights.apply(e.k, e.known, e.y, habits_.adjoint);
       scheme_.weights.apply(change_.data(), nullptr, change_.data(), habits_.adjoint);
       set_allowed(e);
+      for (size_t c = 0; level != kFixedPoint && c < n_; ++c) allowed_[c] *= strictness_[c];
       const double norm = size_of_change(), rate = norm / before;
       if (norm == kInfinity) return false;
       // The first rate flatters. With an old Jacobian, so can the length of the first two steps.
@@ -172,6 +184,7 @@ class StageSolver {
   bool is_noise(const Equations& e) {
     Vector sizes, row_sizes;
     measure(e, sizes, row_sizes);
+    set_allowed(e);
     for (size_t c = 0; c < n_; ++c)
       allowed_[c] = 30 * allowed_[c] + 30 * habits_.eps * row_sizes[c];
     return size_of_change() <= 1;
@@ -239,7 +252,8 @@ class StageSolver {
       const double gain = std::abs(scheme_.weights.at(s_ - 1, greater(0, s_ - 2), column));
       const double unit = greater(allowed_[c], 1e-3 * e.relative * row_sizes_[c]);
       target = lesser(target, 0.3 * allowed_[c] / unit);
-      for (int i = 0; i < s_; ++i) units[i * n_ + c] = greater(unit, 1e-150) / gain;
+      for (int i = 0; i < s_; ++i)
+        units[i * n_ + c] = greater(unit, 1e-150) * strictness_[c] / gain;
     }
     for (size_t i = 0; i < size; ++i) change_[i] /= units[i];
     const int most = level == kKrylov ? 30 : greater(30, int(lesser<size_t>(500, 1e8 / size)));
@@ -282,7 +296,7 @@ class StageSolver {
   int64_t factored_version_ = -1;
   double krylov_stiffness_ = 0;
   int jacobian_age_ = 0;  // in solves
-  Vector change_, allowed_, steps_, row_sizes_, shifted_;
+  Vector change_, allowed_, steps_, row_sizes_, strictness_, shifted_;
 };
 
 }  // namespace fdefast::collocation
