@@ -21,17 +21,17 @@ template <int Slow, bool Centred = false>
 struct ModeLadder {
   double spacing, log_top;
 
-  FDE_INLINE double rate(int q) const {
+  FDE_DEVICE double rate(int q) const {
     return q < Slow ? slow_node(q) * std::exp(log_top) : std::exp(log_rung(q));
   }
 
   // For q >= Slow. `sine` is sin(pi a), which all rungs share.
-  FDE_INLINE Dual fast_coefficient(Dual a, Dual sine, int q) const {
+  FDE_DEVICE Dual fast_coefficient(Dual a, Dual sine, int q) const {
     return sine * (spacing / kPi) * exp((1 - a) * log_rung(q));
   }
 
   // Coefficients at the Chebyshev rates with the same moments as the slow rungs.
-  FDE_INLINE void slow_coefficients(Dual a, Dual* c) const {
+  FDE_DEVICE void slow_coefficients(Dual a, Dual* c) const {
     const Dual top = exp((1 - a) * log_top) * spacing;
     double node[Slow];
     FDE_UNROLL_BY(1)
@@ -52,14 +52,14 @@ struct ModeLadder {
   }
 
  private:
-  FDE_INLINE double log_rung(int q) const { return log_top + spacing * (q + 1 - Slow); }
-  FDE_INLINE static double slow_node(int q) {
+  FDE_DEVICE double log_rung(int q) const { return log_top + spacing * (q + 1 - Slow); }
+  FDE_DEVICE static double slow_node(int q) {
     const double x = -std::cos(kPi * (q + 0.5) / Slow);
     return Centred ? x : 0.5 + 0.5 * x;
   }
 
   // sin(pi x) / pi / (1 - exp(-spacing x)), whose zero and pole cancel at x = 0.
-  FDE_INLINE Dual sine_over_expm1(Dual x) const {
+  FDE_DEVICE Dual sine_over_expm1(Dual x) const {
     const Dual angle = x * kPi, step = x * spacing;
     if (std::abs(x.value) > 1e-2) return sin(angle) / (expm1(-step) * -kPi);
     const Dual z = angle * angle, w = step * step;
