@@ -92,6 +92,15 @@ def _way_to_f(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Te
     return refusal, refuse_random(lambda: problem.checked(problem.f(*arguments)), plan)
 
 
+def _computes_in_float32(plan: Plan) -> bool:
+    """Whether f's value at an irregular state has no digits beyond those of float32."""
+    problem = plan.problem
+    u = None if plan.samples is None else plan.samples[:, 0]
+    point = problem.y0 + nudge(problem.y0, 1e-3)
+    value = problem.checked(problem.f(*problem.arguments(plan.t0, point, u))).detach()
+    return bool(value.any()) and torch.equal(value, value.float().double())
+
+
 def _needs_gradient(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
@@ -160,7 +169,10 @@ class _Solver:
         """The arguments for a nudged solve, whose difference the steps must resolve too."""
         plan = self.plan
         # Large enough for the difference to stand above rounding by the tolerance.
-        share = min(max(500 * plan.arguments["eps"] / (plan.rtol or 1), 1e-7), 3e-2)
+        eps = plan.arguments["eps"]
+        if pool is None and eps < 1e-10 and _computes_in_float32(plan):
+            eps = torch.finfo(torch.float32).eps
+        share = min(max(500 * eps / (plan.rtol or 1), 1e-7), 3e-2)
         nudges = self.y0.new_zeros(2, *self.y0.shape, dtype=torch.float64)
         if _needs_gradient(self.y0):
             nudges[0] = nudge(self.y0, share)
