@@ -76,6 +76,13 @@ def densely_connected(p, t, y):
     return torch.cat(features, 1)[:, 2:]
 
 
+def partly_constant(p, t, y):
+    out = torch.empty(len(y), 3, dtype=F64, device=y.device)
+    out[:, 2] = 1.0
+    out[:, :2] = y[:, 1:]
+    return out
+
+
 COMPILED = {
     "module": lambda p, t, y: p.net(y),
     "time input": lambda p, t, y: p.timed(torch.cat([t, y], dim=-1)),
@@ -91,6 +98,32 @@ COMPILED = {
     "new_zeros": filled(lambda y: y.new_zeros(y.shape)),
     "zeros": filled(lambda y: torch.zeros(y.size(0), 3, dtype=y.dtype, device=y.device)),
     "empty": filled(lambda y: torch.empty(len(y), 3, dtype=y.dtype, device=y.device)),
+    "empty, partly constant": partly_constant,
+    "fill by keyword": lambda p, t, y: y.clone().fill_(value=2.0) - y,
+    "operands by keyword": lambda p, t, y: (
+        torch.where(condition=y > 0, input=torch.matmul(input=y, other=p.A), other=t)
+        + y.where(condition=y.lt(other=t), other=p.v)
+        + torch.dropout(input=y, p=0.5, train=False)
+    ),
+    "numpy's keywords": lambda p, t, y: (
+        y.sum(axis=1, keepdims=True, dtype=F64)
+        * torch.linalg.norm(torch.stack([y, t - y]), axis=0)
+        * torch.softmax(y, axis=1)
+    ),
+    "numpy's arrays": lambda p, t, y: (
+        y[:, np.array([2, 0, 1])] * torch.from_numpy(np.arange(3.0)).to(y)
+    ),
+    "tensors as positions": lambda p, t, y: (
+        y.roll(torch.tensor(1), 1)
+        + y.select(1, p.index[1])[:, None] * t
+        - y.narrow(1, p.index[1], 1)
+    ),
+    "normalize": lambda p, t, y: F.normalize(y, dim=1) @ F.normalize(p.A),
+    "differences": lambda p, t, y: F.pad(y.diff(), (1, 0)) + torch.diff(y, 2, dim=1),
+    "ellipsis": lambda p, t, y: torch.einsum(
+        "...ij,...j->...i", p.A, torch.linalg.cross(y, y.cos())
+    ),
+    "cast of a view": lambda p, t, y: t.expand_as(y).double() * torch.as_tensor(y),
     "added in place": added_in_place,
     "changes its arguments": changes_its_arguments,
     "builds a matrix": builds_a_matrix,
@@ -187,7 +220,26 @@ def autocast_inside(p, t, y):
         return F.linear(y.float(), p.A.float())
 
 
+def given_integers(p, t, y):
+    out = y.clone()
+    out[:, :2] = p.index[:2]
+    return out
+
+
+LIBRARY = torch.library.Library("recording_tests", "DEF")
+LIBRARY.define("gelu(Tensor x) -> Tensor")
+LIBRARY.impl("gelu", lambda x: x * (1.7 * x).sigmoid(), "CompositeImplicitAutograd")
+
 CALLED = {
+    "namesake of an op": lambda p, t, y: torch.ops.recording_tests.gelu(y),
+    "given integers": given_integers,
+    "tensor as an axis": lambda p, t, y: torch.stack([y, y * t], 1).transpose(
+        torch.tensor(1), torch.tensor(1)
+    )[:, 1],
+    "view as a dtype": lambda p, t, y: y.view(F64) + t,
+    "flags filled with 2": lambda p, t, y: torch.full_like(y, 2, dtype=torch.bool) * y,
+    "vmap": lambda p, t, y: torch.vmap(lambda row: (row * p.k).add_(1))(y),
+    "numpy noise": lambda p, t, y: y * torch.from_numpy(np.array([random.random()])).to(y),
     "branch": lambda p, t, y: -y if t[0] < 0.1 else y,
     "item": lambda p, t, y: y * t[0].item(),
     "math": lambda p, t, y: y * math.sin(t[0]),
@@ -374,6 +426,26 @@ def counting_into_new_tensors():
     return lambda t, y: -y * torch.tensor(next(count) / 40)
 
 
+def replacing_its_data():
+    rate = torch.ones(3, dtype=F64)
+
+    def f(t, y):
+        rate.data = rate.data * 0.9
+        return -y * rate
+
+    return f
+
+
+def counting_in_an_array():
+    count = np.zeros(3)
+
+    def f(t, y):
+        count[:] += 0.1
+        return torch.from_numpy(count) - y
+
+    return f
+
+
 def remembering():
     last = [0]
 
@@ -390,6 +462,19 @@ def scripted():
     return lambda t, y: 2 * hidden(y * t) + t
 
 
+def script(source):
+    return torch.jit.CompilationUnit(source + "\n").f
+
+
+def scripted_in_place():
+    hidden = script("def f(x):\n    return x.sin_()")
+    return lambda t, y: hidden(t * 9) - y
+
+
+def scripted_branch():
+    return script("def f(t, y):\n    return y if bool(t[0, 0] < 0.1) else -y")
+
+
 def python_noise():
     return lambda t, y: -y * random.random()
 
@@ -401,12 +486,49 @@ def python_noise():
         counting_in_a_tensor,
         counting_into_new_tensors,
         remembering,
+        counting_in_an_array,
+        replacing_its_data,
         scripted,
+        scripted_in_place,
+        scripted_branch,
         python_noise,
     ],
 )
 def test_state_and_hidden_code_make_f_be_called(make_f):
     assert_same_as_calling(make_f, torch.ones(2, 3, dtype=F64), [], False)
+
+
+def test_tensors_that_autograd_would_not_reach_get_no_gradient():
+    used, unused, detached, threshold, floored, written = tensors = [learnt(0.5) for _ in range(6)]
+
+    def f(t, y):
+        _ = y * unused
+        out = (y * detached).detach() * used + (y > threshold) + (y * floored).floor()
+        return out * written
+
+    def in_place(t, y):
+        out = y * used
+        out[:, 0].mul_(written)
+        return out * (y > threshold)
+
+    for function in (f, in_place):
+        missing = []
+        for native in (False, True, True):
+            y = fdefast.solve(function, [0, 1], torch.ones(2, dtype=F64), 0.7, 0.1, native=native)
+            gradients = torch.autograd.grad(y.sum(), tensors, allow_unused=True)
+            missing.append([gradient is None for gradient in gradients])
+        assert missing[0] == missing[1] == missing[2]
+
+
+def test_float64_thresholds_are_not_rounded_to_a_float32_state():
+    knots = torch.tensor([0.1, 0.3, 0.7], dtype=F64)
+    results = [
+        fdefast.solve(
+            lambda t, y: torch.where(t > knots, y, -y), [0, 1], torch.ones(3), 0.7, 0.05, native=n
+        )
+        for n in (None, False)
+    ]
+    torch.testing.assert_close(*results)
 
 
 def test_a_new_number_needs_no_new_program():

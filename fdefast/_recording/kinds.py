@@ -25,10 +25,11 @@ _LIKE = frozenset(
     {"to", "type_as", "expand_as", "view_as", "reshape_as", "new_tensor", "new_ones", "new_full"}
 )
 _IMPURE = re.compile(
-    r"_?(rand|normal|bernoulli|multinomial|poisson|binomial|uniform|exponential|cauchy|geometric"
-    r"|log_normal|gumbel|rrelu|standard_gamma|sample_dirichlet|register_|retain_grad|backward|grad$)"
+    r"_?(rand|normal_?$|bernoulli|multinomial|poisson|binomial|uniform|exponential|cauchy"
+    r"|geometric|log_normal|gumbel|rrelu|standard_gamma|sample_dirichlet"
+    r"|register_|retain_grad|backward|grad$)"
 )
-_AUGMENTED = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow|and|or|xor|mod|floordiv))__")
+_AUGMENTED = re.compile(r"__(set|setitem|i(add|sub|mul|div|truediv|pow|and|or|xor|mod|floordiv))__")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,7 +38,9 @@ def name_of(func: Any) -> str:
     if name == "__get__":  # a property
         return getattr(func.__self__, "__name__", name)
     module = getattr(func, "__module__", None) or "torch"
-    if module.partition(".")[0] != "torch":
+    # Anyone may register an operator under one of torch's names, with another meaning.
+    registered = module.startswith("torch._ops.") and module != "torch._ops.aten"
+    if registered or module.partition(".")[0] != "torch":
         return f"{module}.{name}"
     return name.removeprefix("special_").removeprefix("linalg_")
 
@@ -49,7 +52,7 @@ def kind_of(func: Any) -> Kind:
         return Kind.QUERY
     if name in _LIKE:
         return Kind.LIKE
-    if name == "empty":
+    if name in ("empty", "empty_like", "new_empty"):
         return Kind.BLANK
     if "dropout" in name:
         return Kind.DROPOUT

@@ -11,11 +11,14 @@ from typing import NamedTuple
 import torch
 
 from .._kernels.compiled_loop import Recorded
-from .._kernels.program import Program
-from .trace import Signature, Trace, Unsupported
-from .translate import translate
+from .trace import Signature, Trace, Unsupported, WaryTrace
+from .translate import Translation, translate
 
-_CHANGES = "it changes from call to call, or runs code that torch functions do not show"
+_CHANGES = (
+    "it changes from call to call, or runs code that torch functions do not show "
+    "(TorchScript, torch.compile, torch.func, or torch.Tensor(...) in place of torch.tensor(...))"
+)
+_SCRIPTS = (torch.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
 
 
 class _Witness(NamedTuple):
@@ -24,7 +27,7 @@ class _Witness(NamedTuple):
     signature: Signature
     numbers: list[float]
     captured: list[weakref.ref[torch.Tensor]]
-    program: Program
+    translation: Translation
 
     def agrees(self, trace: Trace, signature: Signature) -> bool:
         # A tensor that is new in each call, and that no traced call made, may hide t or y.
@@ -42,12 +45,15 @@ class Recorder:
         self.refusal: str | None = None
         self._witness: _Witness | None = None
         self._traces: list[tuple[Trace, Signature]] = []
+        self._arrays: list[tuple[torch.Tensor, torch.Tensor]] = []  # and their first values
 
     def call(self, f: Callable[..., object], arguments: list[torch.Tensor]) -> object:
         """f(*arguments). This empties the list, whose tensors nobody else may hold."""
         if self.refusal:
             return f(*arguments)
-        trace = Trace(arguments)
+        trace = WaryTrace(arguments) if self._traces else Trace(arguments)
+        if self._traces and isinstance(f, _SCRIPTS):  # it may have returned y itself, so far
+            trace.refusal = _CHANGES
         with trace:
             result = f(*arguments)
         arguments.clear()
@@ -66,7 +72,11 @@ class Recorder:
         witness, _last.witness = getattr(_last, "witness", None), None
         if witness and witness.agrees(trace, signature):
             self._witness = witness
-        return self._witness is None
+            return False
+        # Numpy can change these behind torch's back.
+        tensors = trace.captured | {id(x): x for x in trace.constants}
+        self._arrays = [(x, x.clone()) for x in tensors.values() if _is_from_numpy(x)]
+        return True
 
     def recorded(self, like: torch.Tensor) -> Recorded | str:
         """After the calls: the program with its numbers, or why f must be called."""
@@ -74,16 +84,15 @@ class Recorder:
             return self.refusal
         trace, signature = self._traces[0]
         if self._witness is None:
-            program = translate(signature, len(trace.numbers))
-            if isinstance(program, str):
-                return program
-            captured = [weakref.ref(tensor) for tensor in trace.captured.values()]
-            self._witness = _Witness(signature, trace.numbers, captured, program)
             second, again = self._traces[1]
-            if not self._witness.agrees(second, again) or not all(
-                map(_equal, trace.constants, second.constants)
-            ):
+            unchanged = all(_equal(*pair) for pair in self._arrays)
+            if signature != again or not unchanged or not _same_numbers(trace, second):
                 return _CHANGES
+            translation = translate(signature, len(trace.numbers))
+            if isinstance(translation, str):
+                return translation
+            captured = [weakref.ref(tensor) for tensor in trace.captured.values()]
+            self._witness = _Witness(signature, trace.numbers, captured, translation)
         # Constants that f makes itself cannot be compared with those of an earlier solve.
         if all(id(tensor) in trace.captured for tensor in trace.constants):
             _last.witness = self._witness
@@ -91,7 +100,31 @@ class Recorder:
         tensors = [
             x if x.dtype is dtype and x.device == device else x.to(like) for x in trace.constants
         ]
-        return Recorded(self._witness.program, tuple(tensors), tuple(trace.numbers))
+        program, without_gradient = self._witness.translation
+        for index in without_gradient:  # an optimiser treats None and zeros differently
+            tensors[index] = tensors[index].detach()
+        return Recorded(program, tuple(tensors), tuple(trace.numbers))
+
+
+def _same_numbers(first: Trace, second: Trace) -> bool:
+    return (
+        first.numbers == second.numbers
+        and len(first.captured) == len(second.captured)
+        and all(map(_same_source, first.captured.values(), second.captured.values()))
+        and all(map(_equal, first.constants, second.constants))
+    )
+
+
+def _same_source(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or (_is_from_numpy(a) and _is_from_numpy(b) and _equal(a, b))
+
+
+def _is_from_numpy(x: torch.Tensor) -> bool:
+    """The trace cannot see torch.from_numpy, but it does see t or y leaving for numpy."""
+    try:
+        return x.is_cpu and not x.requires_grad and not x.untyped_storage().resizable()
+    except RuntimeError:  # it has no memory of its own
+        return False
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -209,8 +210,7 @@ RULES |= {
 
 
 @rule("sum")
-def total(x: Symbol, dim: Dims = None, keepdim: bool = False, *, axis: Dims = None) -> Symbol:
-    dim = axis if dim is None else dim
+def total(x: Symbol, dim: Dims = None, keepdim: bool = False) -> Symbol:
     if x.ndim == 0:
         return x.moved("clone")
     chosen = [dim] if isinstance(dim, int) else dim or range(x.ndim)
@@ -229,18 +229,31 @@ def mean(x: Symbol, *arguments: Any, **options: Any) -> Symbol:
 
 @rule("norm", "vector_norm")
 def norm(
-    x: Symbol, p: Any = None, dim: Dims = None, keepdim: bool = False, **options: Any
+    x: Symbol, p: Any = None, dim: Dims = None, keepdim: bool = False, *, ord: Any = None
 ) -> Symbol:
-    p = options.pop("ord", p)
+    p = p if ord is None else ord
     one_axis = isinstance(dim, int)
-    if not (p in (None, "fro") or (p == 2 and one_axis)) or any(options.values()):
+    if not (p in (None, "fro") or (p == 2 and one_axis)):
         raise TypeError
     squares = total(x * x, dim, keepdim)
     return where(squares, sqrt(where(squares, squares, 1)), 0)  # no gradient at 0, as in torch
 
 
 @rule()
-def softmax(x: Symbol, dim: int, _stacklevel: int = 0, dtype: None = None) -> Symbol:
+def normalize(x: Symbol, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Symbol:
+    return x / clamp(norm(x, p, dim, True), eps)
+
+
+@rule()
+def diff(x: Symbol, n: int = 1, dim: int = -1) -> Symbol:
+    for _ in range(n):
+        length = x.shape[dim] - 1
+        x = x.moved("narrow", dim, 1, length) - x.moved("narrow", dim, 0, length)
+    return x
+
+
+@rule()
+def softmax(x: Symbol, dim: int, _stacklevel: int = 0) -> Symbol:
     if dim is None:
         raise TypeError
     top = detach(x)
@@ -331,7 +344,11 @@ def einsum(equation: str, *operands: Any) -> Symbol:
     factors = operands[0] if isinstance(operands[0], list | tuple) else operands
     left, arrow, output = equation.replace(" ", "").partition("->")
     inputs = left.split(",")
-    if not arrow or "." in equation or any(len(set(axes)) < len(axes) for axes in inputs):
+    spare = "".join(axis for axis in string.ascii_letters if axis not in equation)
+    counts = [x.ndim - len(own.replace("...", "")) for x, own in zip(factors, inputs, strict=True)]
+    inputs = [own.replace("...", spare[:n][::-1]) for own, n in zip(inputs, counts, strict=True)]
+    output = output.replace("...", spare[: max(counts)][::-1])
+    if not arrow or any(len(set(axes)) < len(axes) for axes in inputs):
         raise TypeError
     axes = "".join(dict.fromkeys(output + "".join(inputs)))
 

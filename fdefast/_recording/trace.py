@@ -42,7 +42,6 @@ class Trace(TorchFunctionMode):
         self.numbers: list[float] = []
         self.captured: dict[int, torch.Tensor] = {}  # constants that no call here made
         self._made: dict[int, torch.Tensor] = {}
-        self._blank: set[int] = set()
         self._calls: list[Any] = []
         self._shapes = tuple([argument.shape for argument in arguments])
         self._dtype, self._device = arguments[1].dtype, arguments[1].device
@@ -61,6 +60,9 @@ class Trace(TorchFunctionMode):
             call = self._before(func, kind, args, kwargs)
         except Unsupported as reason:
             self.refusal = str(reason)
+            return func(*args, **kwargs)
+        except RuntimeError:  # as from the tensors of torch.func, which have no memory of their own
+            self.refusal = f"it calls {name_of(func)} on a tensor that cannot be inspected"
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if call:
@@ -90,7 +92,7 @@ class Trace(TorchFunctionMode):
 
     def _before(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
         """The call as it goes into the trace; None where it involves constants alone."""
-        target = kwargs.get("out")
+        target = kwargs.get("out") if kwargs else None
         # Most calls are plain ones on a tracked tensor, and need none of these questions.
         if kind is not Kind.PLAIN or not args or id(args[0]) not in self._names:
             if kind is Kind.IMPURE or (kind is Kind.DROPOUT and _drops(*args, **kwargs)):
@@ -124,16 +126,24 @@ class Trace(TorchFunctionMode):
                 )
             elif (dtype := tensor.dtype) is not self._dtype and dtype is not torch.bool:
                 self.refusal = f"{name_of(call[0])} gives {dtype}, not the state's dtype"
+            elif dtype is not self._dtype and self._may_compare_finely(tensor):
+                self.refusal = f"{name_of(call[0])} may compare in float64, not the state's dtype"
             elif tensor.device != self._device:
                 self.refusal = f"{name_of(call[0])} leaves the state's device"
             elif tensor.layout is not torch.strided:
                 self.refusal = f"{name_of(call[0])} gives a sparse tensor"
             else:
-                if id(tensor) not in self._names:
-                    self._names[id(tensor)] = (TRACKED, len(self._tracked))
+                new = (TRACKED, len(self._tracked))
+                if (name := self._names.setdefault(id(tensor), new)) is new:
                     self._tracked.append(tensor)
-                results.append((self._names[id(tensor)][1], tensor.stride(), dtype is torch.bool))
+                results.append((name[1], tensor.stride(), dtype is not self._dtype))
         self._calls.append((*call, tuple(results)))
+
+    def _may_compare_finely(self, flags: torch.Tensor) -> bool:
+        """Rounding a threshold to the state's dtype could put a value on its other side."""
+        return self._dtype is not torch.float64 and any(
+            x.dtype is torch.float64 and (x.ndim or not flags.ndim) for x in self.constants
+        )
 
     def _start_tracking(self, func: Any, buffer: torch.Tensor) -> None:
         """A buffer that f made is about to receive tracked values."""
@@ -144,7 +154,7 @@ class Trace(TorchFunctionMode):
             raise Unsupported(
                 f"{name_of(func)} changes a tensor that it has used, or one of another dtype"
             )
-        before = torch.zeros_like(buffer) if id(buffer) in self._blank else buffer.clone()
+        before = buffer.clone()
         self._made[id(before)] = before
         del self._made[id(buffer)]
         self._after((torch.clone, (self._constant(before),), ()), buffer)
@@ -165,8 +175,8 @@ class Trace(TorchFunctionMode):
         for tensor in _tensors_in((result,)):
             if id(tensor) not in self.captured:
                 self._made[id(tensor)] = tensor
-        if kind is Kind.BLANK:
-            self._blank.add(id(result))
+        if kind is Kind.BLANK:  # so that two calls of f make equal constants
+            result.detach().zero_()
 
     def _constant(self, tensor: torch.Tensor) -> tuple[int, int]:
         name = self._constant_names.get(id(tensor))
@@ -189,6 +199,9 @@ class Trace(TorchFunctionMode):
             return INDICES, tuple(x.flatten().tolist()), x.shape, x.dtype
         if type(x) in _PLAIN:
             return x
+        if isinstance(x, np.ndarray) and x.dtype.kind in "ib" and name_of(func).endswith("item__"):
+            dtype = torch.bool if x.dtype.kind == "b" else torch.int64
+            return INDICES, tuple(x.ravel().tolist()), x.shape, dtype
         if isinstance(x, np.generic):
             x = x.item()
         if isinstance(x, bool):  # True equals 1, but indexes differently
@@ -206,7 +219,42 @@ class Trace(TorchFunctionMode):
         raise Unsupported(f"it passes a {type(x).__name__} to {name_of(func)}")
 
 
-_TAKE_INDICES = ("item__", "index_select", "gather", "take_along_dim", "repeat_interleave")
+class WaryTrace(Trace):
+    """Also notices writes between torch calls, as by TorchScript. Too slow for every solve."""
+
+    _writes = 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling() or self.refusal or kind_of(func) is Kind.QUERY:
+            return func(*args, **(kwargs or {}))
+        self._refuse_if_written()
+        result = super().__torch_function__(func, types, args, kwargs)
+        self._writes = self._count_writes()
+        return result
+
+    def __enter__(self) -> Any:
+        self._writes = self._count_writes()
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._refuse_if_written()
+
+    def _count_writes(self) -> int:
+        recent = self._tracked[-8:]  # which keeps the cost linear in the calls
+        return sum([x._version for x in recent if not x.is_inference()])
+
+    def _refuse_if_written(self) -> None:
+        if not self.refusal and self._count_writes() != self._writes:
+            self.refusal = "it changes a tensor in code that torch functions do not show"
+
+
+_TAKE_INDICES = (
+    *("item__", "select", "narrow", "roll"),
+    *("gather", "take_along_dim", "repeat_interleave"),
+)
 # A new value for one of these numbers needs no new program.
 _TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__"})
 
@@ -219,7 +267,9 @@ def _holders(tensors: list[Any]) -> list[int]:
 (_UNHELD,) = _holders([torch.empty(0)])
 
 
-def _drops(_: Any, p: float = 0.5, training: bool = True, train: bool = True, **__: Any) -> bool:
+def _drops(
+    input: Any = None, p: float = 0.5, training: bool = True, *_: Any, train: bool = True, **__: Any
+) -> bool:
     return bool(p and training and train)
 
 

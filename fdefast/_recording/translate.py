@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,17 +26,27 @@ _MOVES = frozenset(
     | {"repeat", "tile", "repeat_interleave", "roll", "flip", "clone", "contiguous", "copy_"}
     | {"positive", "unfold"}
 )
+# In the other moves, a tensor after the first argument stands for a size or an index.
+_MOVES_OF_SEVERAL = ("_as", "copy_", "broadcast_tensors", "atleast_1d", "atleast_2d")
 # The trace has checked that these end in the state's dtype and on its device.
-_COPIES = frozenset({"to", "type", "type_as", "float", "double", "cpu", "cuda"})
+_COPIES = frozenset({"to", "type", "type_as", "float", "double", "cpu", "cuda", "as_tensor"})
 _FILLED = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "new_zeros": 0, "new_empty": 0}
+_WITHOUT_GRADIENT = frozenset({"detach", "data", "full_like", *_FILLED})
+_OPERANDS = ("condition", "input", "other", "mat1", "mat2")  # in the order of torch's signatures
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+class Translation(NamedTuple):
+    program: Program
+    without_gradient: tuple[int, ...]  # the constants that autograd would not reach
 
 
 @functools.lru_cache(maxsize=64)
-def translate(signature: Signature, numbers: int) -> Program | str:
+def translate(signature: Signature, numbers: int) -> Translation | str:
     """The program, or the reason why there is none."""
     try:
         with torch.device("cpu"):
-            return _Replay(signature, numbers).program()
+            return _Replay(signature, numbers).translation()
     except Unsupported as reason:
         return str(reason)
 
@@ -44,6 +55,7 @@ class _Replay:
     def __init__(self, signature: Signature, numbers: int) -> None:
         self.signature = signature
         self.detaches = self.writes = False
+        self.sources: dict[int, set[int]] = defaultdict(set)  # by memory, which views share
         _, state, *inputs = signature.arguments
         self.offsets = [0, *itertools.accumulate(shape.numel() for shape in signature.constants)]
         graph = Graph(self.offsets[-1] + numbers, state[1:].numel(), inputs[0][1] if inputs else 0)
@@ -53,19 +65,43 @@ class _Replay:
             for value, shape in zip(graph.values, signature.arguments, strict=False)
         ]
 
-    def program(self) -> Program:
+    def translation(self) -> Translation:
         for func, args, kwargs, results in self.signature.calls:
             positional = [self._argument(x) for x in args]
             named = {key: self._argument(x) for key, x in kwargs}
             try:
                 self._run(func, positional, named, results)
-            except (TypeError, RuntimeError, IndexError, AttributeError) as error:
+            except Unsupported:
+                raise
+            except Exception as error:
                 # The real call worked, so this is a form of it that the rule does not have.
                 raise Unsupported(f"it calls {name_of(func)} in an unsupported form") from error
+            if name_of(func) not in _WITHOUT_GRADIENT:
+                found = self._sources_of(*args, *(x for _, x in kwargs))
+                for index, _, is_bool in results:
+                    self.sources[self._memory(index)].update(() if is_bool else found)
         builder = self.builder
         entries = self._argument(self.signature.result).entries
         builder.graph.result = builder.value(entries.reshape(builder.batch, -1).numpy())
-        return Program(builder.graph, list(self.signature.constants), builder.batch)
+        shapes, reached = list(self.signature.constants), self._sources_of(self.signature.result)
+        unreached = tuple(index for index in range(len(shapes)) if index not in reached)
+        return Translation(Program(builder.graph, shapes, builder.batch), unreached)
+
+    def _memory(self, index: int) -> int:
+        return self.tracked[index].entries.untyped_storage().data_ptr()
+
+    def _sources_of(self, *arguments: Any) -> set[int]:
+        """The constants to which autograd would pass the gradients of these arguments."""
+        found = set()
+        for x in arguments:
+            match x:
+                case (trace.TRACKED, index):
+                    found |= self.sources[self._memory(index)]
+                case (trace.CONSTANT, index):
+                    found.add(index)
+                case (trace.SEQUENCE, _, items):
+                    found |= self._sources_of(*items)
+        return found
 
     def _argument(self, x: Any) -> Any:
         match x:
@@ -100,6 +136,9 @@ class _Replay:
         if name in ("__setitem__", "copy_", "fill_") and results[0][2]:
             raise Unsupported("it writes into a boolean tensor")
         if name in _MOVES:
+            options = [*args[1:], *(x for k, x in kwargs.items() if k not in ("input", "tensors"))]
+            if not name.endswith(_MOVES_OF_SEVERAL) and not _are_plain(options):
+                raise TypeError
             moved = func(
                 *_entries(args), **dict(zip(kwargs, _entries(kwargs.values()), strict=True))
             )
@@ -115,7 +154,8 @@ class _Replay:
         result = self._compute(func, name, args, kwargs, gives_flags=results[0][2])
         ((index, strides, _),) = results
         if index < len(self.tracked):
-            self.tracked[index].entries.copy_(result.entries.clone())
+            if result is not self.tracked[index]:
+                self.tracked[index].entries.copy_(result.entries.clone())
         else:
             # With the real strides, later reshapes copy or alias just as they did in f.
             entries = torch.empty_strided(result.shape, strides, dtype=torch.int64)
@@ -125,11 +165,17 @@ class _Replay:
         self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any], gives_flags: bool
     ) -> Symbol:
         builder, kind = self.builder, kind_of(func)
-        kwargs.pop("inplace", None)
-        if not args and "input" in kwargs:
-            args = [kwargs.pop("input")]
+        args += [kwargs.pop(key) for key in _OPERANDS if key in kwargs]
+        kwargs = {
+            _NUMPY_KEYWORDS.get(key, key): x
+            for key, x in kwargs.items()
+            if x is not None and key not in ("inplace", "dtype")  # the trace has checked the dtype
+        }
         if name in _FILLED or name in ("full_like", "fill_", "zero_"):
-            fill = _FILLED.get(name, kwargs.get("fill_value", args[1] if len(args) > 1 else 0))
+            given = kwargs.get("fill_value", kwargs.get("value", args[1] if args[1:] else 0))
+            fill = _FILLED.get(name, given)
+            if gives_flags and fill not in (0, 1):
+                raise TypeError
             shape = func(*_entries(args)).shape if name.startswith("new_") else args[0].shape
             return builder.symbol(fill).moved("expand", shape)
         if name == "pad":
@@ -146,7 +192,16 @@ class _Replay:
             raise Unsupported(f"it calls {name_of(func)}, which the compiled loop does not have")
         if name == "where" and func is torch.Tensor.where:
             args[:2] = args[1], args[0]
+        if func is torch.linalg.cross:
+            kwargs.setdefault("dim", -1)
         return RULES[name](*args, **kwargs)
+
+
+def _are_plain(items: Any) -> bool:
+    return all(
+        _are_plain(x) if isinstance(x, list | tuple) else not isinstance(x, Symbol | torch.dtype)
+        for x in items
+    )
 
 
 def _entries(items: Any) -> list[Any]:
