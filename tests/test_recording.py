@@ -226,12 +226,20 @@ def given_integers(p, t, y):
     return out
 
 
+def filled_by_an_extension(p, t, y):
+    out = torch.empty_like(y)
+    with torch._C.DisableTorchFunction():
+        out.data.copy_(t)
+    return out - y
+
+
 LIBRARY = torch.library.Library("recording_tests", "DEF")
 LIBRARY.define("gelu(Tensor x) -> Tensor")
 LIBRARY.impl("gelu", lambda x: x * (1.7 * x).sigmoid(), "CompositeImplicitAutograd")
 
 CALLED = {
     "namesake of an op": lambda p, t, y: torch.ops.recording_tests.gelu(y),
+    "filled by an extension": filled_by_an_extension,
     "given integers": given_integers,
     "tensor as an axis": lambda p, t, y: torch.stack([y, y * t], 1).transpose(
         torch.tensor(1), torch.tensor(1)

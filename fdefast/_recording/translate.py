@@ -30,7 +30,9 @@ _MOVES = frozenset(
 _MOVES_OF_SEVERAL = ("_as", "copy_", "broadcast_tensors", "atleast_1d", "atleast_2d")
 # The trace has checked that these end in the state's dtype and on its device.
 _COPIES = frozenset({"to", "type", "type_as", "float", "double", "cpu", "cuda", "as_tensor"})
-_FILLED = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "new_zeros": 0, "new_empty": 0}
+_UNWRITTEN = float("nan")  # equal to no other literal, so its place in the pool is its own
+_FILLED: dict[str, float] = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1}
+_FILLED |= {"empty_like": _UNWRITTEN, "new_empty": _UNWRITTEN}
 _WITHOUT_GRADIENT = frozenset({"detach", "data", "full_like", *_FILLED})
 _OPERANDS = ("condition", "input", "other", "mat1", "mat2")  # in the order of torch's signatures
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -83,9 +85,18 @@ class _Replay:
         builder = self.builder
         entries = self._argument(self.signature.result).entries
         builder.graph.result = builder.value(entries.reshape(builder.batch, -1).numpy())
+        self._refuse_if_unwritten(builder.graph)
         shapes, reached = list(self.signature.constants), self._sources_of(self.signature.result)
         unreached = tuple(index for index in range(len(shapes)) if index not in reached)
         return Translation(Program(builder.graph, shapes, builder.batch), unreached)
+
+    @staticmethod
+    def _refuse_if_unwritten(graph: Graph) -> None:
+        """An empty tensor that f reads was filled by code that the trace could not see."""
+        place = graph.place_of(_UNWRITTEN)
+        for value in graph.needed_for([graph.result]):
+            if value.places is not None and (value.places == place).any():
+                raise Unsupported("it reads an empty tensor that no torch function has filled")
 
     def _memory(self, index: int) -> int:
         return self.tracked[index].entries.untyped_storage().data_ptr()
