@@ -8,7 +8,7 @@ import torch
 from fdefast._info import describe
 
 # These run by default; each checks its results before it times them.
-KERNELS = ["training_step", "accuracy",  "history_step", "sampled_data", "quadrature", "special"]
+KERNELS = ["training_step", "accuracy", "history_step", "sampled_data", "quadrature", "special"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

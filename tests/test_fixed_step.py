@@ -273,6 +273,17 @@ def test_nothing_survives_between_solves(device, native):
 
 
 @paths
+def test_a_switch_on_a_grid_point_falls_as_it_does_in_python(device, native):
+    grid = 0.1 + 0.05 * torch.arange(41, dtype=F64, device=device)
+
+    def f(t, y):
+        return (t == grid).to(y.dtype).sum(1, keepdim=True)
+
+    y = solve(f, [0.1, 2.09], torch.zeros(1, dtype=F64, device=device), 1.0, 0.05, native=native)
+    assert y[0, -1].item() == pytest.approx(1.99, abs=1e-12)
+
+
+@paths
 def test_the_result_may_be_changed_in_place(native):
     y0 = learnt([1.0])
     y = solve(decay, [0, 0.5, 1], y0, 1.0, 0.5, native=native)

@@ -49,6 +49,16 @@ FDE_INLINE constexpr I round_up(I n, int64_t multiple) {
   return ceil_div(n, multiple) * I(multiple);
 }
 
+// a b, never fused with a following sum, for a result that must be Python's to the last bit.
+FDE_INLINE double rounded_product(double a, double b) {
+#ifdef __CUDA_ARCH__
+  return __dmul_rn(a, b);
+#else
+  const volatile double product = a * b;
+  return product;
+#endif
+}
+
 // A hint that this address will be read soon.
 FDE_INLINE void prefetch(const void* address) {
 #ifdef __CUDA_ARCH__

@@ -52,7 +52,7 @@ struct FixedStepLoop {
 
   FDE_DEVICE void set_time(const Team& team, const Tile<T>& tile, T* registers, int64_t n) const {
     if (program.time >= 0) {
-      const Pack<T> t = splat(T(t0 + h * double(n)));
+      const Pack<T> t = splat(T(t0 + rounded_product(h, double(n))));
       team.each<T>(tile.size, [&](int i) { store(registers + program.time + i, t); });
     }
     if (const int count = program.input_width; program.inputs >= 0) {

@@ -42,7 +42,10 @@ class TorchStepper:
         if self._steps.stages == 2:
             older = (weights.gain[1] * decayed + weights.decay * self._start).sum(-1)
             self._start = self._start + weights.loss * self._start
-            self._guess, self._carried = point, base + self._add_up(1, weights.latest[1] * f + older)
+            self._guess, self._carried = (
+                point,
+                base + self._add_up(1, weights.latest[1] * f + older),
+            )
         else:
             self._guess = (point + 2 * self._states[-1] - self._states[max(n - 1, 0)]) / 2
             self._states.append(point)
