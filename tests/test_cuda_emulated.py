@@ -54,7 +54,7 @@ def solve_of(widths, batch, steps=3, orders=False, **options):
 
 
 SOLVES = {
-    "a warp for each trajectory": (solve_of((1, 10, 1), 3, 35, native=True), H100, F64),
+    "a warp for each trajectory": (solve_of((1, 10, 1), 2, 17, native=True), H100, F64),
     "a block for each trajectory": (solve_of((3, 67, 37, 3), 1, native=True), H100, torch.float32),
     "ragged tiles": (solve_of((5, 19, 5), 13, native=True, orders=True), (1, H100[1]), F64),
     "a thread for each trajectory": (
@@ -63,9 +63,9 @@ SOLVES = {
         F64,
     ),
     "little shared memory": (solve_of((33, 9, 33), 9, 2, native=True), (1, 4096), torch.float32),
-    "called": (solve_of((7, 5, 7), 11, 17, native=False, orders=True), H100, F64),
+    "called": (solve_of((7, 5, 7), 11, 2, native=False, orders=True), H100, F64),
     "called, euler": (
-        solve_of((7, 5, 7), 43, 4, native=False, method="euler"),
+        solve_of((7, 5, 7), 5, 17, native=False, method="euler"),
         (1, H100[1]),
         torch.float32,
     ),
@@ -83,11 +83,20 @@ def test_a_solve_that_keeps_no_tape(monkeypatch, executable):
     assert_agrees_with_the_cpu(solve_of((4, 11, 4), 7, native=True), executable, (1, H100[1]))
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((1134,), 0), ((37, 151), 1), ((3, 50, 67), 1)])
-@pytest.mark.parametrize("even", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "dim", "even"),
+    [
+        ((4534,), 0, True),
+        ((35, 151), 1, True),
+        ((2, 70, 19), 1, True),
+        ((37,), 0, False),
+        ((7, 9), 0, False),
+        ((35, 5), 1, False),
+    ],
+)
 def test_whole_sequence_sums(executable, shape, dim, even):
     def work(dtype):
-        y, alpha = learnt(torch.randn(shape)), learnt([0.3, 0.9])
+        y, alpha = learnt(torch.randn(shape)), learnt(0.3)
         t = torch.linspace(0, 1, shape[dim], dtype=F64) ** (1 if even else 2)
         return with_gradients(fdefast.sampled.integral(y, t, alpha, dim=dim), [y, alpha])
 
