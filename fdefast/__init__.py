@@ -1,6 +1,6 @@
 """Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""
 
-from . import compat, sampled, spectral
+from . import compat, datasets, sampled, spectral
 from ._operators.functions import caputo, integral, riemann_liouville
 from ._operators.gauss_jacobi import gauss_jacobi
 from ._operators.mittag_leffler import mittag_leffler
@@ -12,6 +12,7 @@ __all__ = [
     "SolverError",
     "caputo",
     "compat",
+    "datasets",
     "gauss_jacobi",
     "integral",
     "last_path",
