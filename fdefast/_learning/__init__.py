@@ -1,0 +1,1 @@
+"""Learning equations and their orders from data."""

@@ -1,0 +1,231 @@
+"""Checks users' measurements, once, and holds them in the form that learning trusts."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Data:
+    """Measured trajectories, as read-only float64 arrays. `read_data` makes it."""
+
+    t: Array  # (batch, times), finite and increasing along each row
+    y: Array  # (batch, times, dim), NaN where missing; each trajectory has some of each state
+    inputs: Array | None  # (batch, times, inputs), with its gaps filled linearly
+    t0: float  # when the process began: at or before every sample
+    y0: Array | None  # (batch, dim), the state at t0, if the user gave it
+    names: tuple[str, ...]  # of the states
+    input_names: tuple[str, ...]
+    ndim: int  # of y as it was given
+
+    @property
+    def batch(self) -> int:
+        return self.y.shape[0]
+
+    @property
+    def dim(self) -> int:
+        return self.y.shape[2]
+
+    @property
+    def observed(self) -> NDArray[np.bool_]:
+        return ~np.isnan(self.y)
+
+    @property
+    def span(self) -> float:
+        return float(self.t.max()) - self.t0
+
+    @property
+    def scale(self) -> Array:
+        """(dim,): each state's standard deviation; if it is constant, its size, or else 1."""
+        spread, size = np.nanstd(self.y, (0, 1)), np.nanmax(np.abs(self.y), (0, 1))
+        return np.where(spread > 1e-12 * size, spread, np.where(size > 0, size, 1.0))
+
+    @property
+    def start(self) -> Array:
+        """(batch, dim): y0 if it was given, or else the first value seen of each state."""
+        if self.y0 is not None:
+            return self.y0
+        return np.take_along_axis(self.y, self.observed.argmax(1)[:, None], 1)[:, 0]
+
+    def from_start(self, row: int) -> tuple[Array, Array | None]:
+        """A trajectory's times and inputs for a solver, whose last outputs then match the samples.
+
+        If t0 is before the first sample it is put in front, and the inputs keep their first value.
+        """
+        times = self.t[row]
+        rows = np.arange(-int(self.t0 < times[0]), len(times)).clip(0)
+        inputs = None if self.inputs is None else self.inputs[row, rows]
+        return np.append(self.t0, times[rows[1:]]), inputs
+
+    def as_given(self, y: Any) -> Any:
+        """An array or tensor of shape (batch, times, dim), with the axes of the user's y."""
+        return y if self.ndim == 3 else y[0] if self.ndim == 2 else y[0, :, 0]
+
+
+def read_data(
+    t: Any,
+    y: Any,
+    *,
+    inputs: Any = None,
+    t0: Any = None,
+    y0: Any = None,
+    names: Sequence[str] | None = None,
+    least_samples: int = 2,
+) -> Data:
+    """Takes NumPy, pandas, torch or lists, and raises ValueError or TypeError for bad data.
+
+    Args:
+        t: Increasing times, even or not: (times,) or (batch, times), with or without a last 1.
+        y: (times,), (times, dim) or (batch, times, dim). NaN marks a missing value.
+        inputs: Samples at `t`: (times,), (times, inputs) or (batch, times, inputs).
+        t0: When the process began; by default at the first sample.
+        y0: The state at `t0`: a number, (dim,) or (batch, dim).
+        names: Of the states. By default y's column names, or else u, or u0, u1, ...
+            Inputs go by their column names, or else v, or v0, v1, ...
+        least_samples: How many values of each state there must be, over all trajectories.
+    """
+    values = float_array("y", y)
+    states = _with_three_axes("y", values)
+    batch, count, dim = states.shape
+    times = read_times(t, batch)
+    if times.shape[1] != count:
+        raise ValueError(
+            f"y must be (times,), (times, dim) or (batch, times, dim) for the {times.shape[1]} "
+            f"times of t, not shape {values.shape}"
+        )
+    seen = (~np.isnan(states)).sum(1)
+    if (fewest := seen.sum(0).min()) < least_samples:
+        raise ValueError(f"y needs at least {least_samples} values of each state, but has {fewest}")
+    if not seen.all():
+        row, state = np.argwhere(seen == 0)[0]
+        raise ValueError(f"y has no value of state {state} in trajectory {row}")
+    forcing = None if inputs is None else read_inputs(inputs, times)
+    state_names = _names(y, dim, "u") if names is None else _checked_names(names, dim)
+    input_names = () if forcing is None else _names(inputs, forcing.shape[2], "v")
+    if len({*state_names, *input_names}) < dim + len(input_names):
+        raise ValueError(f"names must differ, but they are {state_names + input_names}")
+    start = None if y0 is None else read_start(y0, batch, dim)
+    states.flags.writeable = False
+    origin = _origin(t0, float(times.min()))
+    return Data(times, states, forcing, origin, start, state_names, input_names, values.ndim)
+
+
+def float_array(name: str, value: Any) -> Array:
+    """A float64 copy, with NaN for whatever pandas or a masked array calls missing."""
+    if isinstance(value, torch.Tensor):
+        value = (value.double() if value.is_floating_point() else value).numpy(force=True)
+    try:
+        kinds = np.asarray(value).dtype.kind
+        if kinds in "mM":
+            raise TypeError("give dates and durations as numbers, in a unit of your choice")
+        if kinds not in "fiubO":
+            raise TypeError(f"its type is {np.asarray(value).dtype}")
+        if hasattr(value, "to_numpy") and kinds == "O":
+            value = value.astype("Float64").to_numpy(np.float64, na_value=np.nan)
+        if np.ma.isMaskedArray(value):
+            value = value.astype(np.float64).filled(np.nan)
+        return np.array(value, dtype=np.float64, order="C")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
+
+
+def read_times(t: Any, batch: int) -> Array:
+    """`t` as (batch, times)."""
+    times = given = float_array("t", t)
+    if times.ndim > 1 and times.shape[-1] == 1:
+        times = times[..., 0]
+    if times.ndim not in (1, 2) or times.shape[:-1] not in ((), (1,), (batch,)) or not times.size:
+        raise ValueError(
+            f"t must be (times,) or (batch, times) for a batch of {batch}, not shape {given.shape}"
+        )
+    times = np.atleast_2d(times)
+    if not np.isfinite(times).all():
+        raise ValueError("t must be finite: drop the samples that have no time")
+    if (backward := np.argwhere(np.diff(times) <= 0)).size:
+        row, at = backward[0]
+        raise ValueError(
+            f"t must be strictly increasing, but {times[row, at + 1]} follows {times[row, at]} "
+            f"at index {at + 1}: sort the samples, and average those that share a time"
+        )
+    return np.broadcast_to(times, (batch, times.shape[1]))
+
+
+def read_inputs(inputs: Any, times: Array) -> Array:
+    """Samples at `times`, which is (batch, times), as (batch, times, inputs) without gaps."""
+    given = float_array("inputs", inputs)
+    samples = _with_three_axes("inputs", given)
+    if len(samples) not in (1, len(times)) or samples.shape[1] != times.shape[1]:
+        raise ValueError(
+            "inputs must be (times,), (times, inputs) or (batch, times, inputs), for "
+            f"{times.shape[1]} times and a batch of {len(times)}, not shape {given.shape}"
+        )
+    for row, channel in np.argwhere(np.isnan(samples).any(1)):
+        known = ~np.isnan(series := samples[row, :, channel])
+        if not known.any():
+            raise ValueError(f"inputs has no value of input {channel} in trajectory {row}")
+        series[:] = np.interp(times[row], times[row, known], series[known])
+    return np.broadcast_to(samples, (*times.shape, samples.shape[2]))
+
+
+def read_start(y0: Any, batch: int, dim: int) -> Array:
+    """`y0` as (batch, dim)."""
+    start = float_array("y0", y0)
+    if dim == 1 and start.shape == (batch,):
+        start = start[:, None]
+    if start.shape not in ((), (1,), (dim,), (1, dim), (batch, dim)):
+        raise ValueError(f"y0 must be ({dim},) or ({batch}, {dim}), not shape {start.shape}")
+    if not np.isfinite(start).all():
+        raise ValueError("y0 must be finite")
+    return np.broadcast_to(start, (batch, dim))
+
+
+def read_alpha_bounds(bounds: Any) -> tuple[float, float]:
+    """The range of a learnt order. A lower bound of 0 stands for "anything positive"."""
+    pair = float_array("alpha_bounds", bounds)
+    if pair.shape != (2,) or not 0 <= pair[0] < pair[1] <= 2:
+        raise ValueError(
+            f"alpha_bounds must be (low, high) with 0 <= low < high <= 2, not {bounds}"
+        )
+    return float(pair[0]), float(pair[1])
+
+
+def _with_three_axes(name: str, values: Array) -> Array:
+    if not 1 <= values.ndim <= 3 or not values.size:
+        raise ValueError(f"{name} must have 1 to 3 axes and not be empty, not shape {values.shape}")
+    if np.isinf(values).any():
+        raise ValueError(f"{name} holds an infinity: mark missing values with NaN")
+    return values if values.ndim == 3 else values.reshape(1, len(values), -1)
+
+
+def _origin(t0: Any, first: float) -> float:
+    if t0 is None:
+        return first
+    origin = float_array("t0", t0)
+    # A t0 that is the first sample, but for float32's rounding, is that sample.
+    if origin.size == 1 and math.isfinite(origin.item()):
+        if origin.item() != first and np.float32(origin.item()) == first:
+            return first
+        if origin.item() <= first:
+            return origin.item()
+    raise ValueError(f"t0 must be one number, at or before the first time {first}, not {t0}")
+
+
+def _names(table: Any, count: int, letter: str) -> tuple[str, ...]:
+    labels = list(getattr(table, "columns", [getattr(table, "name", None)]))
+    if len(labels) == count and all(isinstance(label, str) and label.strip() for label in labels):
+        return tuple(label.strip() for label in labels)
+    return (letter,) if count == 1 else tuple(f"{letter}{index}" for index in range(count))
+
+
+def _checked_names(names: Sequence[str], count: int) -> tuple[str, ...]:
+    given = (names,) if isinstance(names, str) else tuple(names)
+    if len(given) != count or not all(isinstance(name, str) and name for name in given):
+        raise ValueError(f"names must be {count} strings, one for each state, not {names!r}")
+    return given

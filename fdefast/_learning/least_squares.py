@@ -1,0 +1,185 @@
+"""Bounded nonlinear least squares by Levenberg-Marquardt, with standard errors."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._solver.errors import SolverError
+from .data import Array
+
+Evaluate = Callable[[Array], tuple[Array, Array]]
+
+_RANK_CUTOFF = 1e-10  # of the largest singular value, once the columns have unit length
+_MOST_REJECTIONS = 12
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Solution:
+    x: Array
+    residual: Array
+    jacobian: Array
+    converged: bool  # a further step would gain next to nothing
+    message: str  # why the search ended
+    evaluations: int
+
+    @property
+    def cost(self) -> float:
+        """The sum of the squared residuals."""
+        return float(self.residual @ self.residual)
+
+    @property
+    def variance(self) -> float:
+        """Of one residual, as the fit estimates it; infinite if no degree of freedom is left."""
+        freedom = len(self.residual) - len(self.x)
+        return self.cost / freedom if freedom > 0 else math.inf
+
+    @functools.cached_property
+    def unit_covariance(self) -> Array:
+        """(J^T J)^-1, with an infinite diagonal for unknowns that the data leave open."""
+        lengths = _lengths(self.jacobian)
+        square = np.vstack([self.jacobian / lengths, np.zeros((len(lengths), len(lengths)))])
+        _, values, vectors = np.linalg.svd(np.linalg.qr(square, mode="r"))
+        kept = values > _RANK_CUTOFF * values.max(initial=0)
+        root = vectors[kept] / values[kept, None] / lengths
+        covariance = root.T @ root
+        undetermined = np.flatnonzero((vectors[~kept] ** 2).sum(0) > 1e-8)
+        covariance[undetermined, undetermined] = math.inf
+        return covariance
+
+    @property
+    def stderr(self) -> Array:
+        """For independent residuals of equal variance. Bounds play no part in it."""
+        unit = np.diag(self.unit_covariance)
+        return np.sqrt(np.where(np.isinf(unit), 1.0, self.variance) * unit)
+
+
+def least_squares(
+    evaluate: Evaluate,
+    x: ArrayLike,
+    lower: ArrayLike = -math.inf,
+    upper: ArrayLike = math.inf,
+    *,
+    tolerance: float = 0.01,
+    resolution: float = 0.0,
+    max_evaluations: int = 100,
+) -> Solution:
+    """Minimises |residual|^2 over lower <= x <= upper. The units of x do not matter.
+
+    Args:
+        evaluate: From x to the residual (n,) and its Jacobian (n, len(x)). A trial step is refused
+            where it raises SolverError or is not finite; at the start, that raises SolverError.
+        x: The start, which is clipped to the bounds.
+        tolerance: It has converged when the Gauss-Newton step is this many standard errors long.
+        resolution: The error of one residual as `evaluate` computes it, such as a solver's
+            tolerance. Nothing smaller is chased.
+        max_evaluations: After these it gives up, with the best point so far.
+    """
+    point = np.clip(np.asarray(x, dtype=np.float64), lower, upper)
+    residual, jacobian = evaluate(point)
+    if not (np.isfinite(residual).all() and np.isfinite(jacobian).all()):
+        raise SolverError("the model is not finite at the starting values")
+    count, evaluations, damping = len(residual), 1, 1e-4
+    lengths = np.zeros(len(point))
+
+    def ended(converged: bool, message: str) -> Solution:
+        return Solution(point, residual, jacobian, converged, message, evaluations)
+
+    while True:
+        cost = residual @ residual
+        # An unknown whose effect fades keeps some of its damping, or it would run away.
+        lengths = np.maximum(lengths / 2, _lengths(jacobian))
+        model = _LinearModel(jacobian / lengths, residual)
+        room = (lower - point) * lengths, (upper - point) * lengths
+        gain, variance = model.best_gain(*room), cost / max(count - len(point), 1)
+        if gain <= tolerance**2 * variance + count * resolution**2 or not cost:
+            return ended(True, "converged")
+        for rejection in range(_MOST_REJECTIONS):
+            if evaluations >= max_evaluations:
+                return ended(False, f"the fit was still improving after {evaluations} evaluations")
+            step = model.step(damping, *room)
+            trial = np.clip(point + step / lengths, lower, upper)
+            trial[step <= room[0]] = np.broadcast_to(lower, len(point))[step <= room[0]]
+            trial[step >= room[1]] = np.broadcast_to(upper, len(point))[step >= room[1]]
+            evaluations += 1
+            found = _try(evaluate, trial)
+            if found and (drop := cost - found[0] @ found[0]) > 0:
+                agreement = min(drop / max(model.gain(step), 1e-300), 1.0)
+                damping *= max(0.1, 1 - (2 * agreement - 1) ** 3)
+                point, (residual, jacobian) = trial, found
+                break
+            damping = max(damping * 2.0 ** (rejection + 2), model.least_useful_damping)
+        else:
+            # The cost itself is only known to within the residuals' error.
+            blur = 2 * math.sqrt(cost * count) * resolution + 1e-14 * cost
+            is_exact = math.sqrt(gain) <= 1e-13 * np.linalg.norm(point * lengths)
+            if gain <= 0.1 * variance + blur or is_exact:
+                return ended(True, "converged")
+            return ended(False, "no step lowers the misfit, although its slope is not zero")
+
+
+class _LinearModel:
+    """|r + J step|^2, reduced to the size of the step."""
+
+    def __init__(self, jacobian: Array, residual: Array) -> None:
+        triangle = np.linalg.qr(np.column_stack([jacobian, residual]), mode="r")
+        self._matrix, self._offset = triangle[:, :-1], triangle[:, -1]
+        self._factors: dict[bytes, tuple[Array, Array, Array]] = {}
+        self.least_useful_damping = 0.0
+
+    def gain(self, step: Array) -> float:
+        change = self._matrix @ step
+        return float(-change @ (2 * self._offset + change))
+
+    def best_gain(self, below: Array, above: Array) -> float:
+        """Of the undamped step, in the unknowns that are not pressed against a bound."""
+        left, values, _ = self._factor(self._unpressed(below, above))
+        if len(values):
+            self.least_useful_damping = float(values[-1] ** 2)
+        return float(((self._offset @ left) ** 2).sum())
+
+    def step(self, damping: float, below: Array, above: Array) -> Array:
+        """Unknowns that reach a bound are held there, and the others solved for again."""
+        free, step = self._unpressed(below, above), np.zeros(len(below))
+        while free.any():
+            left, values, right = self._factor(free)
+            offset = self._offset + self._matrix[:, ~free] @ step[~free]
+            wanted = step.copy()
+            wanted[free] = -((offset @ left) * values / (values**2 + damping)) @ right
+            allowed = np.clip(wanted, below, above)
+            if (allowed == wanted).all():
+                return wanted
+            shares = np.full(len(step), math.inf)
+            np.divide(allowed - step, wanted - step, out=shares, where=allowed != wanted)
+            first = shares.argmin()
+            step += shares[first] * (wanted - step)
+            step[first], free[first] = allowed[first], False
+        return step
+
+    def _unpressed(self, below: Array, above: Array) -> np.ndarray:
+        slope = self._offset @ self._matrix
+        return ~(((below >= 0) & (slope >= 0)) | ((above <= 0) & (slope <= 0)))
+
+    def _factor(self, free: np.ndarray) -> tuple[Array, Array, Array]:
+        if (key := free.tobytes()) not in self._factors:
+            left, values, right = np.linalg.svd(self._matrix[:, free], full_matrices=False)
+            kept = values > _RANK_CUTOFF * values.max(initial=0)
+            self._factors[key] = left[:, kept], values[kept], right[kept]
+        return self._factors[key]
+
+
+def _lengths(jacobian: Array) -> Array:
+    lengths = np.linalg.norm(jacobian, axis=0)
+    return np.where(lengths > 0, lengths, 1.0)
+
+
+def _try(evaluate: Evaluate, x: Array) -> tuple[Array, Array] | None:
+    try:
+        residual, jacobian = evaluate(x)
+    except SolverError:
+        return None
+    is_sound = np.abs(residual).max() < 1e150 and np.abs(jacobian).max(initial=0) < 1e150
+    return (residual, jacobian) if is_sound else None
