@@ -1,6 +1,7 @@
 """Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""
 
 from . import compat, datasets, sampled, spectral
+from ._learning.order import OrderEstimate, estimate_order
 from ._operators.functions import caputo, integral, riemann_liouville
 from ._operators.gauss_jacobi import gauss_jacobi
 from ._operators.mittag_leffler import mittag_leffler
@@ -9,10 +10,12 @@ from ._solver.path import last_path
 from ._solver.solve import solve
 
 __all__ = [
+    "OrderEstimate",
     "SolverError",
     "caputo",
     "compat",
     "datasets",
+    "estimate_order",
     "gauss_jacobi",
     "integral",
     "last_path",

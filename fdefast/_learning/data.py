@@ -64,6 +64,16 @@ class Data:
         inputs = None if self.inputs is None else self.inputs[row, rows]
         return np.append(self.t0, times[rows[1:]]), inputs
 
+    def part(self, rows: Any = slice(None), times: slice = slice(None)) -> "Data":
+        """Some of the trajectories, at some of the times."""
+        return dataclasses.replace(
+            self,
+            t=self.t[rows, times],
+            y=self.y[rows, times],
+            inputs=None if self.inputs is None else self.inputs[rows, times],
+            y0=None if self.y0 is None else self.y0[rows],
+        )
+
     def as_given(self, y: Any) -> Any:
         """An array or tensor of shape (batch, times, dim), with the axes of the user's y."""
         return y if self.ndim == 3 else y[0] if self.ndim == 2 else y[0, :, 0]

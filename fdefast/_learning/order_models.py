@@ -1,0 +1,220 @@
+"""The family of right-hand sides that `estimate_order` tries, and the fit of one of them."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import sampled
+from .._solver.errors import SolverError
+from .data import Array, Data
+from .polynomial import Polynomial
+from .simulation import LOWEST_ORDER, Fitted, Simulation, Unknowns
+
+FINEST_MISFIT = 3e-6  # of the states' range: a closer fit is the solver's error, and no better
+_START_ORDERS = 6
+_MOST_EVALUATIONS = 30
+
+
+class Degrees(NamedTuple):
+    """The size of a polynomial right-hand side."""
+
+    states: int = 0  # the total degree in the states
+    time: int = 0  # of an added polynomial in time
+    drift: int = 0  # in time, of the coefficients of the linear terms
+    inputs: int = 0  # the total degree of the terms that hold an input
+
+    def exponents(self, dim: int, inputs: int) -> list[tuple[int, ...]]:
+        def term(*factors: int) -> tuple[int, ...]:
+            return tuple(factors.count(variable) for variable in range(dim + inputs + 1))
+
+        time, product = dim + inputs, itertools.combinations_with_replacement
+        terms = [term(*f) for n in range(self.states + 1) for f in product(range(dim), n)]
+        terms += [term(*[time] * n) for n in range(1, self.time + 1)]
+        terms += [term(i, *[time] * n) for n in range(1, self.drift + 1) for i in range(dim)]
+        mixed = (f for n in range(1, self.inputs + 1) for f in product(range(time), n))
+        return terms + [term(*f) for f in mixed if f[-1] >= dim]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Candidate:
+    """What is kept of a fitted model, in the units of normalised data."""
+
+    degrees: Degrees
+    values: Unknowns
+    unknowns: int
+    misfit: Array  # (dim,): the root mean square of each state's residuals
+    correlation: float  # how many neighbouring residuals count as one
+    alpha_stderr: Array  # as if they were independent
+
+
+class Normalisation:
+    """`data` has time in [0, 1], and states and inputs in [-1, 1], which changes no order."""
+
+    def __init__(self, data: Data) -> None:
+        self._centre, self._radius = centre, radius = _frame(data.y, data.y0)
+        inputs = None
+        if data.inputs is not None:
+            middle, reach = _frame(data.inputs)
+            varies = np.ptp(data.inputs, (0, 1)) > 0  # the constant term covers the others
+            inputs = ((data.inputs - middle) / reach)[..., varies] if varies.any() else None
+        self.data = dataclasses.replace(
+            data,
+            t=(data.t - data.t0) / data.span,
+            y=(data.y - centre) / radius,
+            inputs=inputs,
+            t0=0.0,
+            y0=None if data.y0 is None else (data.y0 - centre) / radius,
+        )
+
+    def restored(self, y: Array) -> Array:
+        return y * self._radius + self._centre
+
+
+def _frame(*arrays: Array | None) -> tuple[Array, Array]:
+    """The middle and half the range of each column."""
+    rows = np.vstack([x.reshape(-1, x.shape[-1]) for x in arrays if x is not None])
+    low, high = np.nanmin(rows, 0), np.nanmax(rows, 0)
+    return (high + low) / 2, np.where(high > low, (high - low) / 2, 1.0)
+
+
+class Fitter:
+    """Fits models of any `Degrees` to the same normalised data."""
+
+    def __init__(self, data: Data, alpha_bounds: tuple[float, float], shared: bool) -> None:
+        self.data, self._alpha_bounds = data, alpha_bounds
+        self.inputs = 0 if data.inputs is None else data.inputs.shape[2]
+        self._orders = 1 if shared else data.dim
+        low, high = max(alpha_bounds[0], LOWEST_ORDER), alpha_bounds[1]
+        count = _START_ORDERS * math.ceil(high - low)
+        self._start_orders = np.linspace(high, low, count, endpoint=False)
+        self._paths = [_path(data, row) for row in range(data.batch)]
+        self._integrals: dict[tuple[int, ...], Array] = {}
+
+    def unknowns(self, degrees: Degrees) -> int:
+        data = self.data
+        initial = (data.y0 is None) + (self._alpha_bounds[1] > 1)
+        terms = len(degrees.exponents(data.dim, self.inputs))
+        return (terms + initial * data.batch) * data.dim + self._orders
+
+    def fit(self, degrees: Degrees, near: Candidate | None, noise: Array) -> Candidate | None:
+        """Starts from `near` or from a regression, whichever fits better. None if all blow up."""
+        exponents = degrees.exponents(self.data.dim, self.inputs)
+        model = Polynomial(exponents, np.ones((self.data.dim, len(exponents))))
+        simulation = Simulation(self.data, model.make_f, np.ones(model.chosen.size))
+        starts = self._regressions(model) + ([self._carried(near, exponents)] if near else [])
+        costs = np.full(len(starts), math.inf)
+        for index, start in enumerate(starts):
+            with contextlib.suppress(SolverError), np.errstate(over="ignore"):
+                costs[index] = np.nansum(((simulation.states(start) - self.data.y) / noise) ** 2)
+        start = starts[costs.argmin()]
+        try:
+            fitted = simulation.fit(
+                start,
+                simulation.bounds(start, self._alpha_bounds),
+                weights=1 / noise,
+                tolerance=0.2,
+                max_evaluations=_MOST_EVALUATIONS,
+            )
+        except SolverError:
+            return None
+        return self._summary(degrees, fitted, noise)
+
+    def _carried(self, near: Candidate, exponents: list[tuple[int, ...]]) -> Unknowns:
+        """Another model's values, without the terms that this one lacks."""
+        dim = self.data.dim
+        columns = near.values.parameters.reshape(dim, -1).T
+        known = dict(zip(near.degrees.exponents(dim, self.inputs), columns, strict=True))
+        matrix = np.column_stack([known.get(term, np.zeros(dim)) for term in exponents])
+        return near.values._replace(parameters=matrix.ravel())
+
+    def _regressions(self, model: Polynomial) -> list[Unknowns]:
+        """Solves y = y0 + I^alpha f(t, y) along the data, at each of a few orders.
+
+        Its own residual cannot choose among them: under noise it falls to 0 with the order.
+        """
+        data, library = self.data, self._library(model)
+        tables = np.zeros((len(library), data.dim, library.shape[-1]))
+        y0 = np.zeros((len(library), data.batch, data.dim))
+        errors = np.zeros((len(library), data.dim))
+        for state in range(data.dim):
+            y, seen = data.y[..., state], data.observed[..., state]
+            for order, integrals in enumerate(library):
+                if data.y0 is None:
+                    level = np.nanmean(y, 1)
+                    means = integrals.mean(1, where=seen[..., None])
+                else:
+                    level, means = data.y0[:, state], np.zeros((data.batch, integrals.shape[-1]))
+                matrix, target = (integrals - means[:, None])[seen], (y - level[:, None])[seen]
+                # The cutoff keeps out huge coefficients that cancel only along the data.
+                found = np.linalg.lstsq(matrix.T @ matrix, matrix.T @ target, 1e-11)[0]
+                tables[order, state], y0[order, :, state] = found, level - means @ found
+                errors[order, state] = np.sum((matrix @ found - target) ** 2)
+        choices = [np.full(data.dim, order) for order in range(len(library))]
+        if self._orders > 1:
+            choices.append(errors.argmin(0))
+        states = np.arange(data.dim)
+        return [
+            Unknowns(
+                tables[choice, states].ravel(),
+                self._start_orders[choice[: self._orders]],
+                y0[choice, :, states].T,
+                np.zeros(y0.shape[1:]),
+            )
+            for choice in choices
+        ]
+
+    def _library(self, model: Polynomial) -> Array:
+        """Each term's integral along the data: (orders, batch, times, terms)."""
+        terms = list(map(tuple, model.exponents.tolist()))
+        if new := [term for term in terms if term not in self._integrals]:
+            missing, count = Polynomial(new, [[]]), self.data.t.shape[1]
+            rows = [
+                sampled.integral(missing.terms(path), path[:, -1], self._start_orders, dim=0)
+                for path in self._paths
+            ]
+            integrals = np.stack([row.numpy(force=True)[:, -count:] for row in rows], 1)
+            self._integrals.update(zip(new, np.moveaxis(integrals, -1, 0), strict=True))
+        return np.stack([self._integrals[term] for term in terms], -1)
+
+    def _summary(self, degrees: Degrees, fitted: Fitted, noise: Array) -> Candidate:
+        data, solution = self.data, fitted.solution
+        residuals = np.full(data.y.shape, math.nan)
+        residuals[data.observed] = solution.residual
+        residuals *= noise
+        misfit = np.sqrt(np.nanmean(residuals**2, (0, 1)) + FINEST_MISFIT**2)
+        orders = len(fitted.values.parameters) + np.arange(self._orders)
+        covariance = solution.unit_covariance[:, orders]
+        stderr = np.full(self._orders, math.inf)
+        if np.isfinite(covariance).all():
+            # Noise that is larger where the order is decided counts for more than its average.
+            pull = (solution.jacobian @ covariance) ** 2
+            even = np.broadcast_to((misfit / noise) ** 2, data.y.shape)[data.observed]
+            variance = np.maximum(even @ pull, solution.residual**2 @ pull)
+            stderr = np.sqrt(variance * len(even) / (len(even) - len(solution.x)))
+        correlation = _correlation(residuals / misfit)
+        return Candidate(degrees, fitted.values, len(solution.x), misfit, correlation, stderr)
+
+
+def _path(data: Data, row: int) -> Array:
+    """The states, inputs and time from t0 on, without gaps: (times, variables)."""
+    times, inputs = data.from_start(row)
+    states = []
+    for state, (y, seen) in enumerate(zip(data.y[row].T, data.observed[row].T, strict=True)):
+        states.append(np.interp(times, data.t[row, seen], y[seen]))
+        states[-1][0] = data.start[row, state]
+    return np.column_stack([*states, *([] if inputs is None else inputs.T), times])
+
+
+def _correlation(residuals: Array) -> float:
+    """1 + 2 (the sum of the autocorrelations, for as long as they stand out from chance)."""
+    series = [
+        row[~np.isnan(row)] for row in residuals.swapaxes(1, 2).reshape(-1, residuals.shape[1])
+    ]
+    length, count = max(map(len, series)), sum(map(len, series))
+    power = sum(np.abs(np.fft.rfft(row, 2 * length)) ** 2 for row in series)
+    correlations = np.append(np.fft.irfft(power)[1:length] / count, 0)
+    return float(1 + 2 * correlations[: np.argmax(correlations < 2 / math.sqrt(count))].sum())
