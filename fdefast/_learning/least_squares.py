@@ -79,6 +79,7 @@ def least_squares(
         max_evaluations: After these it gives up, with the best point so far.
     """
     point = np.clip(np.asarray(x, dtype=np.float64), lower, upper)
+    low, high = (np.broadcast_to(np.asarray(b, np.float64), point.shape) for b in (lower, upper))
     residual, jacobian = evaluate(point)
     if not (np.isfinite(residual).all() and np.isfinite(jacobian).all()):
         raise SolverError("the model is not finite at the starting values")
@@ -92,22 +93,27 @@ def least_squares(
         cost = residual @ residual
         # An unknown whose effect fades keeps some of its damping, or it would run away.
         lengths = np.maximum(lengths / 2, _lengths(jacobian))
-        model = _LinearModel(jacobian / lengths, residual)
-        room = (lower - point) * lengths, (upper - point) * lengths
-        gain, variance = model.best_gain(*room), cost / max(count - len(point), 1)
+        model = _LinearModel(point, residual, jacobian, lengths, low, high)
+        gain, variance = model.best_gain(), cost / max(count - len(point), 1)
         if gain <= tolerance**2 * variance + count * resolution**2 or not cost:
             return ended(True, "converged")
         for rejection in range(_MOST_REJECTIONS):
             if evaluations >= max_evaluations:
                 return ended(False, f"the fit was still improving after {evaluations} evaluations")
-            step = model.step(damping, *room)
-            trial = np.clip(point + step / lengths, lower, upper)
-            trial[step <= room[0]] = np.broadcast_to(lower, len(point))[step <= room[0]]
-            trial[step >= room[1]] = np.broadcast_to(upper, len(point))[step >= room[1]]
+            trial = model.move(damping)
+            promised, found = model.gain(trial), _try(evaluate, trial)
             evaluations += 1
-            found = _try(evaluate, trial)
+            if found and cost - found[0] @ found[0] < promised / 2:
+                # A straight step leaves a curved valley. A second one, from there, finds it again.
+                onward = _LinearModel(trial, *found, lengths, low, high)
+                second = onward.move(damping)
+                if cost - found[0] @ found[0] + onward.gain(second) > promised / 2:
+                    evaluations += 1
+                    again = _try(evaluate, second)
+                    if again and again[0] @ again[0] < found[0] @ found[0]:
+                        trial, found = second, again
             if found and (drop := cost - found[0] @ found[0]) > 0:
-                agreement = min(drop / max(model.gain(step), 1e-300), 1.0)
+                agreement = min(drop / max(promised, 1e-300), 1.0)
                 damping *= max(0.1, 1 - (2 * agreement - 1) ** 3)
                 point, (residual, jacobian) = trial, found
                 break
@@ -122,46 +128,54 @@ def least_squares(
 
 
 class _LinearModel:
-    """|r + J step|^2, reduced to the size of the step."""
+    """|r + J step|^2 round a point, reduced to the size of the step, which is in `lengths`."""
 
-    def __init__(self, jacobian: Array, residual: Array) -> None:
+    def __init__(
+        self,
+        point: Array,
+        residual: Array,
+        jacobian: Array,
+        lengths: Array,
+        low: Array,
+        high: Array,
+    ) -> None:
         triangle = np.linalg.qr(np.column_stack([jacobian, residual]), mode="r")
-        self._matrix, self._offset = triangle[:, :-1], triangle[:, -1]
+        self._matrix, self._offset = triangle[:, :-1] / lengths, triangle[:, -1]
+        self._point, self._lengths, self._low, self._high = point, lengths, low, high
+        slope = self._offset @ self._matrix
+        self._unpressed = ~(((point <= low) & (slope >= 0)) | ((point >= high) & (slope <= 0)))
         self._factors: dict[bytes, tuple[Array, Array, Array]] = {}
-        self.least_useful_damping = 0.0
 
-    def gain(self, step: Array) -> float:
-        change = self._matrix @ step
+    @property
+    def least_useful_damping(self) -> float:
+        return float(self._factor(self._unpressed)[1].min(initial=1) ** 2)
+
+    def gain(self, trial: Array) -> float:
+        change = self._matrix @ ((trial - self._point) * self._lengths)
         return float(-change @ (2 * self._offset + change))
 
-    def best_gain(self, below: Array, above: Array) -> float:
+    def best_gain(self) -> float:
         """Of the undamped step, in the unknowns that are not pressed against a bound."""
-        left, values, _ = self._factor(self._unpressed(below, above))
-        if len(values):
-            self.least_useful_damping = float(values[-1] ** 2)
-        return float(((self._offset @ left) ** 2).sum())
+        return float(((self._offset @ self._factor(self._unpressed)[0]) ** 2).sum())
 
-    def step(self, damping: float, below: Array, above: Array) -> Array:
-        """Unknowns that reach a bound are held there, and the others solved for again."""
-        free, step = self._unpressed(below, above), np.zeros(len(below))
+    def move(self, damping: float) -> Array:
+        """The next point. Unknowns that reach a bound stay there, and the rest are solved again."""
+        free, trial = self._unpressed.copy(), self._point.copy()
         while free.any():
             left, values, right = self._factor(free)
-            offset = self._offset + self._matrix[:, ~free] @ step[~free]
-            wanted = step.copy()
-            wanted[free] = -((offset @ left) * values / (values**2 + damping)) @ right
-            allowed = np.clip(wanted, below, above)
+            offset = self._offset + self._matrix @ ((trial - self._point) * self._lengths * ~free)
+            step = ((offset @ left) * values / (values**2 + damping)) @ right
+            wanted = trial.copy()
+            wanted[free] = self._point[free] - step / self._lengths[free]
+            allowed = wanted.clip(self._low, self._high)
             if (allowed == wanted).all():
                 return wanted
-            shares = np.full(len(step), math.inf)
-            np.divide(allowed - step, wanted - step, out=shares, where=allowed != wanted)
+            shares = np.full(len(trial), math.inf)
+            np.divide(allowed - trial, wanted - trial, out=shares, where=allowed != wanted)
             first = shares.argmin()
-            step += shares[first] * (wanted - step)
-            step[first], free[first] = allowed[first], False
-        return step
-
-    def _unpressed(self, below: Array, above: Array) -> np.ndarray:
-        slope = self._offset @ self._matrix
-        return ~(((below >= 0) & (slope >= 0)) | ((above <= 0) & (slope <= 0)))
+            trial = (trial + shares[first] * (wanted - trial)).clip(self._low, self._high)
+            trial[first], free[first] = allowed[first], False
+        return trial
 
     def _factor(self, free: np.ndarray) -> tuple[Array, Array, Array]:
         if (key := free.tobytes()) not in self._factors:

@@ -5,19 +5,22 @@ So small polynomials are fitted by simulation, each with its own order, and BIC 
 """
 
 import dataclasses
-from typing import Any
+import functools
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .data import Array, Data, read_alpha_bounds, read_data
 from .order_models import Fitter, Normalisation
-from .order_search import Search
+from .order_search import NEXT_TO_NOTHING, Search
 from .simulation import LOWEST_ORDER
 
 MOST_STATES, FEWEST_SAMPLES = 4, 8
 _MOST_TRAJECTORIES = 12
-_WIDEST_IDENTIFIED = 0.4
-_FEWEST_IN_A_PART = 60
+_WIDEST_IDENTIFIED, _WIDEST_EXACT = 0.4, 0.002
+_FEWEST_IN_A_PART = 40
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,24 +90,18 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
             f"y needs a trajectory with at least {FEWEST_SAMPLES} values of each state, not {fewest}"
         )
     rows = _chosen_rows(data)
-    search, frame = _search(data.part(rows), alpha_bounds, shared)
-    alpha, (low, high) = search.best.values.alpha, alpha_bounds
-    interval = search.interval() if search.moves else np.tile(alpha_bounds, (len(alpha), 1))
-    if low < LOWEST_ORDER:  # the search ended at its floor, so the order may be anything below
-        interval[interval[:, 0] <= LOWEST_ORDER, 0] = low
-    interval = interval.clip(low, high)
-    doubt = _doubt(search, interval, high - low)
+    finding = _find(data.part(rows), alpha_bounds, shared)
     start = data.start.copy()
     if data.y0 is None:
-        start[rows] = frame.restored(search.best.values.y0)
-    message = doubt or "identified"
-    if not search.adequate:
+        start[rows] = finding.y0
+    message = finding.doubt or "identified"
+    if not finding.adequate:
         message += "; no smooth right-hand side fits down to independent noise"
     return OrderEstimate(
-        float(alpha[0]) if shared else alpha,
-        tuple(interval[0].tolist()) if shared else interval,
-        not doubt,
-        search.adequate,
+        float(finding.alpha[0]) if shared else finding.alpha,
+        tuple(finding.interval[0].tolist()) if shared else finding.interval,
+        not finding.doubt,
+        finding.adequate,
         data.as_given(start[:, None]).squeeze(int(data.ndim == 3)),
         message,
     )
@@ -117,29 +114,74 @@ def _chosen_rows(data: Data) -> np.ndarray:
     return np.sort(ranks[-_MOST_TRAJECTORIES:])
 
 
-def _search(
-    data: Data, alpha_bounds: tuple[float, float], shared: bool
-) -> tuple[Search, Normalisation]:
-    """On all the data; or, if nothing fits those, on the longest beginning that something fits.
+class _Finding(NamedTuple):
+    alpha: Array  # (orders,)
+    interval: Array  # (orders, 2)
+    y0: Array
+    misfit: float
+    adequate: bool
+    doubt: str  # why the order is not identified, if it is not
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.adequate and not self.doubt
+
+    @property
+    def is_exact(self) -> bool:
+        is_sharp = np.ptp(self.interval, axis=1).max() < _WIDEST_EXACT
+        return self.is_trusted and self.misfit < NEXT_TO_NOTHING and bool(is_sharp)
+
+    def improves_on(self, other: "_Finding") -> bool:
+        (low, high), (other_low, other_high) = self.interval.T, other.interval.T
+        agrees = (low <= other_high) & (other_low <= high) & (high - low < other_high - other_low)
+        return self.is_trusted and bool(agrees.all())
+
+
+def _find(data: Data, alpha_bounds: tuple[float, float], shared: bool, cuts: int = 2) -> _Finding:
+    """From all the data; or, if nothing fits those, from a beginning that something fits.
 
     The future has no effect on the past, so a beginning obeys the same equation. It spans less of
     the right-hand side, and is too short for chaos to carry a simulation away.
     """
-    whole, count = None, data.t.shape[1]
-    while True:
-        part = data.part(times=slice(count))
-        frame = Normalisation(part)
-        search = Search(Fitter(frame.data, alpha_bounds, shared))
-        whole = whole or (search, frame)
-        if search.adequate and search.moves:
-            return search, frame
-        count //= 4
-        if search.adequate or data.observed[:, :count].sum(1).min() < _FEWEST_IN_A_PART:
-            return whole
+
+    @functools.cache
+    def from_beginning() -> _Finding | None:
+        count = (data.t - data.t0 <= data.span / 4).sum(1).min()
+        if not cuts or data.observed[:, :count].sum(1).min() < _FEWEST_IN_A_PART:
+            return None
+        return _find(data.part(times=slice(count)), alpha_bounds, shared, cuts - 1)
+
+    frame = Normalisation(data)
+    search = Search(Fitter(frame.data, alpha_bounds, shared))
+    if data.dim > 1 and search.lost and (early := from_beginning()) and early.is_trusted:
+        return early
+    is_clean = not search.best.is_exact and _noise(frame.data) < NEXT_TO_NOTHING
+    if is_clean and (early := from_beginning()) and early.is_exact:
+        return early
+    search.deepen()
+    best, (low, high) = search.best.values, alpha_bounds
+    interval = search.interval() if search.moves else np.tile(alpha_bounds, (len(best.alpha), 1))
+    interval[interval[:, 0] <= LOWEST_ORDER, 0] = low  # the search goes no lower, but the order may
+    interval = interval.clip(low, high)
+    doubt = _doubt(search, interval, high - low)
+    misfit, y0 = search.best.misfit.max(), frame.restored(best.y0)
+    whole = _Finding(best.alpha, interval, y0, misfit, search.adequate, doubt)
+    if not whole.adequate and (early := from_beginning()) and early.improves_on(whole):
+        return early
+    return whole
+
+
+def _noise(data: Data) -> float:
+    """The median size of the sixth divided differences, scaled to keep the size of white noise."""
+    times, values = (sliding_window_view(x, 7, axis=1) for x in (data.t, data.y))
+    gaps = (times[..., None] - times[..., None, :]) / np.ptp(times, axis=-1)[..., None, None]
+    weights = 1 / (gaps + np.eye(7)).prod(-1)
+    weights /= np.linalg.norm(weights, axis=-1, keepdims=True)
+    sizes = np.abs((values * weights[:, :, None]).sum(-1))
+    return math.inf if np.isnan(sizes).all() else float(np.nanmedian(sizes))
 
 
 def _doubt(search: Search, interval: Array, allowed_width: float) -> str:
-    """Why the order is not identified, or nothing."""
     if not search.moves:
         return "not identified, since a constant fits the data as well"
     width = np.ptp(interval, axis=1).max()
@@ -147,4 +189,6 @@ def _doubt(search: Search, interval: Array, allowed_width: float) -> str:
         return "not identified, since very different orders fit the data as well"
     if search.best.values.alpha.min() <= LOWEST_ORDER:
         return "not identified, since the fit runs to order 0, where any curve fits"
+    if not (search.best.converged or search.best.misfit.max() < NEXT_TO_NOTHING):
+        return "not identified, since the best fit did not converge"
     return ""

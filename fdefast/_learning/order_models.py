@@ -1,6 +1,5 @@
 """The family of right-hand sides that `estimate_order` tries, and the fit of one of them."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -11,12 +10,12 @@ import numpy as np
 from .. import sampled
 from .._solver.errors import SolverError
 from .data import Array, Data
-from .polynomial import Polynomial
+from .polynomial import Polynomial, monomials
 from .simulation import LOWEST_ORDER, Fitted, Simulation, Unknowns
 
-FINEST_MISFIT = 3e-6  # of the states' range: a closer fit is the solver's error, and no better
+FINEST_MISFIT = 5e-7  # of the states' range: a closer fit is the solver's error, and no better
 _START_ORDERS = 6
-_MOST_EVALUATIONS = 30
+_WHITE = 2.0  # residuals that are less correlated than this are noise
 
 
 class Degrees(NamedTuple):
@@ -49,6 +48,15 @@ class Candidate:
     misfit: Array  # (dim,): the root mean square of each state's residuals
     correlation: float  # how many neighbouring residuals count as one
     alpha_stderr: Array  # as if they were independent
+    converged: bool
+
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.misfit.max() <= FINEST_MISFIT)
+
+    @property
+    def leaves_noise(self) -> bool:
+        return self.correlation < _WHITE or self.is_exact
 
 
 class Normalisation:
@@ -100,36 +108,43 @@ class Fitter:
         terms = len(degrees.exponents(data.dim, self.inputs))
         return (terms + initial * data.batch) * data.dim + self._orders
 
-    def fit(self, degrees: Degrees, near: Candidate | None, noise: Array) -> Candidate | None:
-        """Starts from `near` or from a regression, whichever fits better. None if all blow up."""
+    def fit(
+        self, degrees: Degrees, guides: list[Candidate], noise: Array, evaluations: int
+    ) -> Candidate | None:
+        """Starts from a guide or a regression, whichever fits best. None if they all blow up."""
         exponents = degrees.exponents(self.data.dim, self.inputs)
         model = Polynomial(exponents, np.ones((self.data.dim, len(exponents))))
-        simulation = Simulation(self.data, model.make_f, np.ones(model.chosen.size))
-        starts = self._regressions(model) + ([self._carried(near, exponents)] if near else [])
-        costs = np.full(len(starts), math.inf)
-        for index, start in enumerate(starts):
-            with contextlib.suppress(SolverError), np.errstate(over="ignore"):
-                costs[index] = np.nansum(((simulation.states(start) - self.data.y) / noise) ** 2)
-        start = starts[costs.argmin()]
+        close = [guide.misfit.min() for guide in guides if guide.leaves_noise]
+        rtol = float(np.clip(min(close, default=0) / 30, 2 * FINEST_MISFIT, 1e-4))
+        simulation = Simulation(self.data, model.make_f, np.ones(model.chosen.size), rtol)
+        starts = [self._imitation(guide, model) for guide in guides]
+        if not (guides and guides[0].leaves_noise):
+            starts += self._regressions(model)
+        start = min(starts, key=lambda x: _cost(simulation, x, noise)) if starts[1:] else starts[0]
         try:
             fitted = simulation.fit(
                 start,
                 simulation.bounds(start, self._alpha_bounds),
                 weights=1 / noise,
                 tolerance=0.2,
-                max_evaluations=_MOST_EVALUATIONS,
+                max_evaluations=evaluations,
             )
         except SolverError:
             return None
         return self._summary(degrees, fitted, noise)
 
-    def _carried(self, near: Candidate, exponents: list[tuple[int, ...]]) -> Unknowns:
-        """Another model's values, without the terms that this one lacks."""
-        dim = self.data.dim
-        columns = near.values.parameters.reshape(dim, -1).T
-        known = dict(zip(near.degrees.exponents(dim, self.inputs), columns, strict=True))
-        matrix = np.column_stack([known.get(term, np.zeros(dim)) for term in exponents])
-        return near.values._replace(parameters=matrix.ravel())
+    def _imitation(self, guide: Candidate, model: Polynomial) -> Unknowns:
+        """The guide's values, with the terms that the model lacks expressed by those it has."""
+        terms = list(map(tuple, model.exponents.tolist()))
+        own = guide.degrees.exponents(self.data.dim, self.inputs)
+        change = np.array([[mine == theirs for theirs in own] for mine in terms], dtype=float)
+        if (lacking := ~change.any(0)).any():
+            points = np.vstack(self._paths)
+            points = points[:: 1 + len(points) // 1000]
+            lost = monomials(points, np.array(own)[lacking])
+            change[:, lacking] = np.linalg.lstsq(monomials(points, terms), lost, 1e-6)[0]
+        matrix = guide.values.parameters.reshape(self.data.dim, -1) @ change.T
+        return guide.values._replace(parameters=matrix.ravel())
 
     def _regressions(self, model: Polynomial) -> list[Unknowns]:
         """Solves y = y0 + I^alpha f(t, y) along the data, at each of a few orders.
@@ -171,9 +186,9 @@ class Fitter:
         """Each term's integral along the data: (orders, batch, times, terms)."""
         terms = list(map(tuple, model.exponents.tolist()))
         if new := [term for term in terms if term not in self._integrals]:
-            missing, count = Polynomial(new, [[]]), self.data.t.shape[1]
+            count = self.data.t.shape[1]
             rows = [
-                sampled.integral(missing.terms(path), path[:, -1], self._start_orders, dim=0)
+                sampled.integral(monomials(path, new), path[:, -1], self._start_orders, dim=0)
                 for path in self._paths
             ]
             integrals = np.stack([row.numpy(force=True)[:, -count:] for row in rows], 1)
@@ -185,7 +200,7 @@ class Fitter:
         residuals = np.full(data.y.shape, math.nan)
         residuals[data.observed] = solution.residual
         residuals *= noise
-        misfit = np.sqrt(np.nanmean(residuals**2, (0, 1)) + FINEST_MISFIT**2)
+        misfit = misfit_of(residuals)
         orders = len(fitted.values.parameters) + np.arange(self._orders)
         covariance = solution.unit_covariance[:, orders]
         stderr = np.full(self._orders, math.inf)
@@ -196,7 +211,21 @@ class Fitter:
             variance = np.maximum(even @ pull, solution.residual**2 @ pull)
             stderr = np.sqrt(variance * len(even) / (len(even) - len(solution.x)))
         correlation = _correlation(residuals / misfit)
-        return Candidate(degrees, fitted.values, len(solution.x), misfit, correlation, stderr)
+        return Candidate(
+            degrees, fitted.values, len(solution.x), misfit, correlation, stderr, solution.converged
+        )
+
+
+def misfit_of(residuals: Array) -> Array:
+    return np.maximum(np.sqrt(np.nanmean(residuals**2, (0, 1))), FINEST_MISFIT)
+
+
+@np.errstate(over="ignore")
+def _cost(simulation: Simulation, at: Unknowns, noise: Array) -> float:
+    try:
+        return float(np.nansum(((simulation.states(at) - simulation.data.y) / noise) ** 2))
+    except SolverError:
+        return math.inf
 
 
 def _path(data: Data, row: int) -> Array:
@@ -216,5 +245,6 @@ def _correlation(residuals: Array) -> float:
     ]
     length, count = max(map(len, series)), sum(map(len, series))
     power = sum(np.abs(np.fft.rfft(row, 2 * length)) ** 2 for row in series)
-    correlations = np.append(np.fft.irfft(power)[1:length] / count, 0)
+    covariances = np.fft.irfft(power)
+    correlations = np.append(covariances[1:length] / max(covariances[0], 1e-300), 0)
     return float(1 + 2 * correlations[: np.argmax(correlations < 2 / math.sqrt(count))].sum())

@@ -6,36 +6,46 @@ from collections.abc import Iterator
 import numpy as np
 
 from .data import Array
-from .order_models import FINEST_MISFIT, Candidate, Degrees, Fitter
+from .order_models import Candidate, Degrees, Fitter, misfit_of
 
 _HIGHEST = Degrees(states=10, time=14, drift=4, inputs=3)
 _FIRST = (Degrees(1), Degrees(2), Degrees(0, 1), Degrees(0, 3), Degrees(1, 2))
 # A step of one degree may gain nothing where a leap gains much, as under a periodic force.
 _LEAPS = (
     *(Degrees(3), Degrees(5), Degrees(0, 6), Degrees(1, 5), Degrees(1, 1, 1), Degrees(2, 4)),
-    *(Degrees(1, 9), Degrees(3, 7), Degrees(2, 2, 2), Degrees(2, 12)),
+    *(Degrees(1, 3, 3), Degrees(1, 9), Degrees(3, 7), Degrees(3, 2, 2), Degrees(2, 12)),
 )
 _MOST_MODELS, _MOST_UNKNOWNS = 45, 160
-_WORTH_EXPANDING = 6.0  # units of BIC above the best
-_WHITE = 2.0  # residuals that are less correlated than this are noise
+_WORTH_EXPANDING = 4.0  # units of BIC above the best
+NEXT_TO_NOTHING = 1e-5  # of the states' range
+_SMOOTH = 5.0  # residuals that are more correlated than this are the model's own error
 _FEWEST_INDEPENDENT = 8
+_EVALUATIONS, _FURTHER_EVALUATIONS = 20, 100  # for any model, and for a contender that needs them
 
 
 class Search:
-    """Fits the small models, leaps while structure is left, then steps out from the best."""
+    """Fits the small models at once, and the larger ones in `deepen`."""
 
     def __init__(self, fitter: Fitter) -> None:
         self.data, self._fitter = fitter.data, fitter
         self._counts = self.data.observed.sum((0, 1))
         self._count = int(self._counts.sum())
         self._tried: set[Degrees] = set()
+        self._finished: set[Degrees] = set()
         self.candidates: list[Candidate] = []
+        self._spread = misfit_of(self.data.y - np.nanmean(self.data.y, 1, keepdims=True))
         self._try(Degrees())
-        for degrees in (*_FIRST, *_LEAPS):
-            if degrees in _FIRST or not self.adequate:
-                self._try(degrees._replace(inputs=min(fitter.inputs, 1)))
-        while len(self._tried) < _MOST_MODELS and (degrees := next(self._untried(), None)):
-            self._try(degrees)
+        for degrees in _FIRST:
+            if degrees.states == 1 or self.data.dim == 1 or not self.adequate:
+                self._try(degrees)
+
+    def deepen(self) -> None:
+        """Leaps while structure is left, then steps out from the best models."""
+        for degrees in _LEAPS:
+            if not self.best.leaves_noise:
+                self._try(degrees)
+        while self._finish_one() or self._try_one():
+            pass
 
     @property
     def best(self) -> Candidate:
@@ -45,14 +55,17 @@ class Search:
     def adequate(self) -> bool:
         """Whether the best model leaves only noise, or next to nothing."""
         best = self.best
-        return bool(best.correlation < _WHITE or best.misfit.max() < 30 * FINEST_MISFIT)
+        return bool(best.leaves_noise or best.misfit.max() < NEXT_TO_NOTHING)
+
+    @property
+    def lost(self) -> bool:
+        """Whether no model so far follows even the outline of the data."""
+        return not self.adequate and bool((self.best.misfit / self._spread).max() > 0.4)
 
     @property
     def moves(self) -> bool:
         """Whether the data are clearly more than a constant and noise."""
-        y = self.data.y
-        spread = np.nanmean((y - np.nanmean(y, 1, keepdims=True)) ** 2, (0, 1))
-        still = self._score(np.sqrt(spread + FINEST_MISFIT**2), y.shape[0] * y.shape[2])
+        still = self._score(self._spread, self.data.batch * self.data.dim)
         return bool(still > self._scores().min() + self._reach)
 
     def interval(self) -> Array:
@@ -61,6 +74,10 @@ class Search:
 
         best, scores, penalty = self.best, self._scores(), math.log(self._independent)
         ends = []
+        if not self.adequate and best.correlation > _SMOOTH:
+            # As much misfit again may be hidden in the order.
+            bias = best.alpha_stderr * math.sqrt(self._count)
+            ends = [best.values.alpha - bias, best.values.alpha + bias]
         for candidate, score in zip(self.candidates, scores - scores.min(), strict=True):
             steps = np.subtract(candidate.degrees, best.degrees)
             if steps.min() == 0 and steps.sum() == 1:
@@ -79,7 +96,7 @@ class Search:
     @property
     def _independent(self) -> float:
         """How many independent values the data are worth, going by the whitest residuals."""
-        correlation = min(candidate.correlation for candidate in self.candidates)
+        correlation = min(1 if c.is_exact else c.correlation for c in self.candidates)
         return max(self._count / correlation, min(_FEWEST_INDEPENDENT, self._count))
 
     @property
@@ -89,44 +106,74 @@ class Search:
 
     def _score(self, misfit: Array, unknowns: int | np.ndarray) -> Array:
         deviance = 2 * np.log(misfit) @ self._counts * self._independent / self._count
-        crowding = self._count / np.maximum(self._count - unknowns, 1)
+        # Unknowns cost more as they use up the independent values.
+        crowding = 1 / np.maximum(1 - unknowns / self._independent, 1 / 3)
         return deviance + unknowns * math.log(self._independent) * crowding
 
     def _scores(self) -> Array:
         misfits = np.array([candidate.misfit for candidate in self.candidates])
         return self._score(misfits, np.array([candidate.unknowns for candidate in self.candidates]))
 
-    def _untried(self) -> Iterator[Degrees]:
+    def _contenders(self) -> list[Candidate]:
         scores = self._scores()
-        for index in scores.argsort():
-            if scores[index] > scores.min() + _WORTH_EXPANDING:
-                return
-            yield from filter(self._is_new, _neighbours(self.candidates[index].degrees))
+        ranks = scores.argsort()
+        return [self.candidates[i] for i in ranks if scores[i] < scores.min() + _WORTH_EXPANDING]
+
+    def _try_one(self) -> bool:
+        """Fits a neighbour of a contender, if there is a new one."""
+        for rank, own in enumerate(self._contenders()):
+            for degrees in _neighbours(own.degrees, far=not (rank or own.is_exact)):
+                if self._is_new(degrees) and len(self._tried) < _MOST_MODELS:
+                    self._try(degrees)
+                    return True
+            if own.is_exact:
+                break
+        return False
+
+    def _finish_one(self) -> bool:
+        """Goes on with the best model, or one just below it, if its fit was cut short."""
+        best = self.best
+        for index, own in enumerate(self.candidates):
+            steps = np.subtract(best.degrees, own.degrees)
+            is_close = steps.min() >= 0 and steps.sum() <= best.leaves_noise
+            if is_close and not own.converged and own.degrees not in self._finished:
+                self._finished.add(own.degrees)
+                self.candidates[index] = self._fit(own.degrees, _FURTHER_EVALUATIONS) or own
+                return True
+        return False
 
     def _is_new(self, degrees: Degrees) -> bool:
         return (
             degrees not in self._tried
-            and (self._fitter.inputs > 0 or not degrees.inputs)
+            and (self._fitter.inputs > 0) == (degrees.inputs > 0)
             and (degrees.states > 0 or not degrees.drift)
             and self._fitter.unknowns(degrees) <= min(_MOST_UNKNOWNS, 0.7 * self._count)
         )
 
     def _try(self, degrees: Degrees) -> None:
+        if self._fitter.inputs:
+            degrees = degrees._replace(inputs=max(degrees.inputs, 1))
         if self.candidates and not self._is_new(degrees):
             return
         self._tried.add(degrees)
-        near, noise = None, np.ones(self.data.dim)
-        if self.candidates:
-            ranked = [self.candidates[index] for index in self._scores().argsort()]
-            inner = (other for other in ranked if all(np.less_equal(other.degrees, degrees)))
-            near, noise = next(inner), ranked[0].misfit
-        if candidate := self._fitter.fit(degrees, near, np.maximum(noise / noise.max(), 1e-2)):
+        if candidate := self._fit(degrees, _EVALUATIONS):
             self.candidates.append(candidate)
 
+    def _fit(self, degrees: Degrees, evaluations: int) -> Candidate | None:
+        """From the best model that it contains, and from the best of all."""
+        guides, noise = [], np.ones(self.data.dim)
+        if self.candidates:
+            ranked = [self.candidates[index] for index in self._scores().argsort()]
+            inner = next(other for other in ranked if all(np.less_equal(other.degrees, degrees)))
+            guides = [inner] if inner is ranked[0] else [inner, ranked[0]]
+            noise = np.maximum(ranked[0].misfit / ranked[0].misfit.max(), 1e-2)
+        return self._fitter.fit(degrees, guides, noise, evaluations)
 
-def _neighbours(degrees: Degrees) -> Iterator[Degrees]:
-    """Steps of two get past a power that symmetry rules out."""
-    for step, names in ((1, Degrees._fields), (-1, Degrees._fields), (2, ("states", "time"))):
+
+def _neighbours(degrees: Degrees, far: bool) -> Iterator[Degrees]:
+    """Far steps get past a power that symmetry rules out."""
+    steps = (-1, Degrees._fields), (1, Degrees._fields), (2, ("states", "time") if far else ())
+    for step, names in steps:
         for name in names:
             if 0 <= (degree := getattr(degrees, name) + step) <= getattr(_HIGHEST, name):
                 yield degrees._replace(**{name: degree})

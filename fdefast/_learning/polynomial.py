@@ -17,6 +17,16 @@ from numpy.typing import ArrayLike
 from .data import Array
 
 
+def monomials(variables: Array, exponents: ArrayLike) -> Array:
+    """From (..., variables) to (..., terms), for exponents of shape (terms, variables)."""
+    padded = np.concatenate([np.ones_like(variables[..., :1]), variables], -1)
+    first, *others = _factors(np.asarray(exponents))
+    terms = padded[..., first]
+    for factor in others:
+        terms *= padded[..., factor]
+    return terms
+
+
 class Polynomial:
     """A sum of monomials for each state.
 
@@ -30,8 +40,7 @@ class Polynomial:
         self.exponents, self.chosen = np.array(exponents, dtype=int), np.array(chosen, dtype=bool)
 
     def terms(self, variables: Array) -> Array:
-        """From (..., states + inputs + 1) to (..., terms)."""
-        return (variables[..., None, :] ** self.exponents).prod(-1)
+        return monomials(variables, self.exponents)
 
     def matrix(self, parameters: Array) -> Array:
         """The coefficients as (states, terms)."""
