@@ -99,28 +99,42 @@ COMPILED = {
     "constant": lambda p, t, y: p.rows,
     "time alone": lambda p, t, y: (t**2).expand_as(y),
     "derived constants": lambda p, t, y: -p.k.exp() * y + F.softplus(p.v) @ p.A,
-    "new constants": lambda p, t, y: y * y.new_tensor([1, -2, 3]) + torch.tensor(0.5) * np.float64(2),
+    "new constants": lambda p, t, y: (
+        y * y.new_tensor([1, -2, 3]) + torch.tensor(0.5) * np.float64(2)
+    ),
     "per row": lambda p, t, y: p.rows * y - p.rows[:, :1],
     "matrices": lambda p, t, y: y @ p.A - y.mm(p.A.T) + (p.A @ y.T).t() + (y @ p.v)[:, None],
-    "column vectors": lambda p, t, y: (p.A @ y.unsqueeze(-1)).squeeze(-1) + torch.addmm(p.v, y, p.A),
+    "column vectors": lambda p, t, y: (
+        (p.A @ y.unsqueeze(-1)).squeeze(-1) + torch.addmm(p.v, y, p.A)
+    ),
     "bmm": lambda p, t, y: torch.bmm(y[:, :, None] * p.A, y[:, :, None].sin()).flatten(1),
     "einsum": lambda p, t, y: torch.einsum("ij,bj,bk->bi", p.A, y, y.cos()) / 5,
     "cross": lambda p, t, y: torch.cross(y, y * p.v, dim=1),
-    "stencil": lambda p, t, y: y.roll(1, 1) - 2 * y + F.pad(y, (0, 1), value=0.3)[:, 1:] + y.flip(1),
+    "stencil": lambda p, t, y: (
+        y.roll(1, 1) - 2 * y + F.pad(y, (0, 1), value=0.3)[:, 1:] + y.flip(1)
+    ),
     "indices": lambda p, t, y: y[:, p.index] - y[:, [1, 1, 2]] + y.index_select(1, p.index),
     "masks": lambda p, t, y: torch.where(p.mask, y, 1.0) + y.masked_fill(y < 0, 2) * p.mask,
-    "switch": lambda p, t, y: torch.where((t > 0.1) & ~(y >= 1) | (y == 5), -y, t) + (t <= 0.2).double(),
+    "switch": lambda p, t, y: (
+        torch.where((t > 0.1) & ~(y >= 1) | (y == 5), -y, t) + (t <= 0.2).double()
+    ),
     "where method": lambda p, t, y: y.where(y > 0, t),
-    "reductions": lambda p, t, y: y.mean(1, keepdim=True) - y * y.norm(dim=1)[:, None] + y.sum(-1).view(-1, 1),
-    "powers": lambda p, t, y: (y**2 - y**3 + (1 + y * y) ** -0.7 + 2**y + t**p.k + y.abs() ** 1.5 + y**9.0 / 1e5) / 9,
+    "reductions": lambda p, t, y: (
+        y.mean(1, keepdim=True) - y * y.norm(dim=1)[:, None] + y.sum(-1).view(-1, 1)
+    ),
+    "powers": lambda p, t, y: (
+        (y**2 - y**3 + (1 + y * y) ** -0.7 + 2**y + t**p.k + y.abs() ** 1.5 + y**9.0 / 1e5) / 9
+    ),
     "quotients": lambda p, t, y: 1 / (2 + y.cos()) - (1 - y) / (t + 1) + torch.add(y, t, alpha=2),
-    "extremes": lambda p, t, y: torch.max(y, p.v) + torch.minimum(y, t) + y.clamp(-0.5, 0.5) + y.clamp(min=p.k),
+    "extremes": lambda p, t, y: (
+        torch.max(y, p.v) + torch.minimum(y, t) + y.clamp(-0.5, 0.5) + y.clamp(min=p.k)
+    ),
     "detach": lambda p, t, y: y.detach() * y - y.data * p.k,
     "layer norm": lambda p, t, y: F.layer_norm(y, (3,), p.v, p.v) + y.softmax(-1),
     "batch norm, eval": lambda p, t, y: F.batch_norm(y, p.v.detach(), p.v.detach().exp(), p.v),
     "dropout, eval": lambda p, t, y: F.dropout(y, 0.5, training=False) + F.dropout(y, 0.0),
     "no-op casts": lambda p, t, y: y.double().to(y.device).contiguous() * p.v.to(y),
-}  # fmt: skip
+}
 
 
 class Reversed(torch.autograd.Function):
@@ -281,7 +295,7 @@ def test_functions_and_their_slopes_equal_torchs(monkeypatch, device, function, 
     x = torch.cat([torch.logspace(-12, 1.4, 300, dtype=F64), torch.tensor([1.0, 6.0])])
     x = x if function in OF_POSITIVES else torch.cat([x, -x, torch.zeros(1)])
     x = learnt(x.to(dtype), device, dtype)
-    exact = function(x.double() + 0)
+    exact = function(x.cpu().double() + 0)  # some of torch's CUDA functions have float constants
     (exact_slope,) = torch.autograd.grad(exact.sum(), x)
     for isa in kernels.instruction_sets() if device.type == "cpu" else [None]:
         monkeypatch.setattr(kernels, "instruction_set", lambda isa=isa: isa)
@@ -290,7 +304,7 @@ def test_functions_and_their_slopes_equal_torchs(monkeypatch, device, function, 
         y = fdefast.solve(lambda t, y, u: function(u), [0, 1], 0 * x.detach(), 1, **options)[0, 1]
         (slope,) = torch.autograd.grad(y.sum(), x)
         eps = torch.finfo(dtype).eps
-        torch.testing.assert_close(y.double(), exact, rtol=30 * eps, atol=10 * eps)
+        torch.testing.assert_close(y.cpu().double(), exact, rtol=30 * eps, atol=10 * eps)
         torch.testing.assert_close(slope, exact_slope, rtol=50 * eps, atol=50 * eps)
 
 

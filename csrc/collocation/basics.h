@@ -52,6 +52,12 @@ inline void narrow(float* to, Wide value, size_t count) {
   store(to, whole, lesser<size_t>(count, kWide));
 }
 
+// Between -1 and 1; good enough to pick a direction.
+inline double next_random(uint32_t& state) {
+  state = state * 1664525 + 1013904223;
+  return state * 0x1p-31 - 1;
+}
+
 // Keeps the largest value that it is shown, and infinity once one is not finite.
 class Largest {
  public:

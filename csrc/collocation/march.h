@@ -1,8 +1,8 @@
 // Chooses the panels of a solve and steps through them.
 #pragma once
 
+#include "collocation/defects.h"
 #include "collocation/plan.h"
-#include "collocation/track.h"
 
 namespace fdefast::collocation {
 
@@ -27,6 +27,7 @@ class March {
   Scheme scheme;
   Track track;
   StageSolver solver;
+  Defects defects;
 
   March(const Plan& plan, Crew& crew, Field& field, int64_t first_row, int rows, bool wants_slopes)
       : plan(plan),
@@ -35,33 +36,45 @@ class March {
         scheme(plan.method, plan.orders_from(first_row), columns.count(), wants_slopes),
         track(scheme, scheme.order_of),
         solver(scheme, columns, plan.habits(false)),
+        defects(scheme, solver, columns, plan.eps),
         crew_(crew),
-        defect_(track.k.size()),
-        absolute_(track.n) {}
+        absolute_(track.n),
+        sizes_(track.n) {}
 
   // Calls accept(panel) on each panel that stands. `track` must have its start and slope.
   void run(Companion* companion, const std::function<void(const Panel&)>& accept) {
     companion_ = companion;
     track.begin();
-    std::fill_n(track.slack.begin(), columns.count(), kSafety * plan.atol);
     plan.steps ? run_fixed(accept) : run_adaptive(accept);
   }
 
   double rtol() const { return greater(kSafety * plan.rtol, 2 * plan.eps); }
 
-  // Solves the current panel for a track with the solution's columns. Returns its error relative
-  // to its tolerance, and infinity if the iteration fails.
-  double advance(Track& own, const std::function<void(const double*, double*)>& f) {
-    own.open(panel_);
+  // Solves the current panel for an open track with the solution's columns. `rounding` is how
+  // closely each column can be known.
+  bool converges(Track& own, const std::function<void(const double*, double*)>& f,
+                 const Vector& rounding) {
     // The iteration's errors add up over the panels.
-    const double share = std::clamp(panel_.h / plan.method.span, 2e-3, 5e-2);
-    for (size_t c = 0; c < own.n; ++c) absolute_[c] = own.slack[c] * (&own == &track ? share : 0.2);
-    const double relative = greater(share * rtol(), plan.eps);
-    if (!solver.solve({f, own.known.data(), own.states.data(), own.k.data(), own.y(),
-                       own.peak.data(), absolute_.data(), relative, track.peak.data()})) {
-      return kInfinity;
+    const double share = plan.steps ? 1 : std::clamp(panel_.h / plan.method.span, 1e-3, 5e-2);
+    for (size_t c = 0; c < own.n; ++c) {
+      absolute_[c] = (&own == &track) * share * kSafety * plan.atol + 0.1 * rounding[c];
+      sizes_[c] = greater(track.peak[c], 0.01 * defects.noise[c] / plan.eps);
     }
-    return plan.steps ? 0 : error(own, rtol(), continues_ ? hidden_jump(own) : nullptr);
+    return solver.solve({f, own.known.data(), own.states.data(), own.k.data(), own.y(),
+                         own.peak.data(), absolute_.data(), greater(share * rtol(), plan.eps),
+                         sizes_.data()});
+  }
+
+  // Of such a track, relative to its tolerance.
+  double error(Track& own) {
+    return error(own, rtol(), defects.of_roughness(own, panel_, continues_));
+  }
+
+  // The solution's Track::order_slope on the current panel.
+  const double* order_slopes() {
+    order_slopes_.resize(track.k.size());
+    if (!std::exchange(has_order_slopes_, true)) track.order_slope(order_slopes_.data());
+    return order_slopes_.data();
   }
 
   double error(Track& own, double tolerance, const double* extra) const {
@@ -97,8 +110,9 @@ class March {
       const bool is_last = arrives && stop + 1 == plan.stops + plan.stop_count;
       const bool at_floor = h <= floor || left <= floor;
       wish = rejected_h ? wish : h;
-      h = end - t;
-      const double error = attempt(t, is_last ? kInfinity : end, h, *stop);
+      if (arrives || left / 2 < h)
+        h = end - t;  // otherwise unrounded, so that it can grow from the floor
+      const double error = attempt(t, is_last ? kInfinity : end, end - t, *stop);
 
       // At a jump in f the steps shrink to the rounding of time, and must then go on regardless.
       const bool must_pass =
@@ -168,13 +182,25 @@ class March {
       const double decay = std::pow(end / plan.watched_from, greater(0.0, 1 - scheme.orders[o]));
       relief_.push_back(lesser(1.0, 3 * decay));
     }
-    if (is_lenient_) allow_rounding();
-    const double own =
-        advance(track, [&](const double* y, double* out) { field.evaluate(y, out, false); });
+    has_order_slopes_ = false;
+    const double own = solution_error();
+    struggles_ = own > 1 ? struggles_ + 1 : 0;
+    minds_noise_ |= struggles_ > 1 || index_ > 30;
     const double other = own <= 1 && companion_ ? companion_->attempt(panel_) : 0;
     if (greater(own, other) > 1) companion_objects_ = other > own;
     waits_for_companion_ = own > 1 && companion_;
     return greater(own, other);
+  }
+
+  double solution_error() {
+    auto f = [&](const double* y, double* out) { field.evaluate(y, out, false); };
+    if (is_lenient_) allow_rounding();
+    track.open(panel_, nullptr);
+    if (!converges(track, f, defects.noise)) return kInfinity;
+    if (plan.steps) return 0;
+    if (minds_noise_) defects.measure_noise(track, rtol(), f);
+    for (size_t c = 0; c < track.n; ++c) track.slack[c] = kSafety * plan.atol + defects.noise[c];
+    return error(track);
   }
 
   void close(const std::function<void(const Panel&)>& accept) {
@@ -185,24 +211,6 @@ class March {
     track.close();
     if (companion_) companion_->close();
     ++index_;
-  }
-
-  // No node sees a jump in f before the first. This is what the mismatch at 0 would do to Y.
-  const double* hidden_jump(const Track& own) {
-    const int s = scheme.s;
-    const double* to_legendre = plan.method.nodes.to_legendre;
-    std::fill(defect_.begin(), defect_.end(), 0);
-    std::copy(own.last_k.begin(), own.last_k.end(), defect_.begin());
-    for (int j = 0; j < s; ++j) {
-      double weight = 0;
-      for (int k = 0; k < s; ++k) weight += to_legendre[k * s + j] * (k % 2 ? -1 : 1);
-      each_pack(own.n, [&](size_t c) {
-        store(&defect_[c], load(&defect_[c]) - weight * load(&own.k[j * own.n + c]));
-      });
-    }
-    solver.damp(defect_.data());
-    scheme.weights.apply(defect_.data(), nullptr, defect_.data(), false, 0.3);
-    return defect_.data();
   }
 
   // Whether the state has grown while the steps shrank, which it does not before a jump in f.
@@ -220,13 +228,13 @@ class March {
     is_lenient_ = true;
   }
 
-  // A component that is nothing but rounding from the others has no relative accuracy to keep.
+  // Rounding that depends on t alone escapes measure_noise.
   void allow_rounding() {
     for (int first = 0; first < columns.count(); first += columns.width) {
       const double* peaks = &track.peak[first];
-      const double noise = 8 * plan.eps * *std::max_element(peaks, peaks + columns.width);
+      const double noise = 16 * plan.eps * *std::max_element(peaks, peaks + columns.width);
       for (int i = 0; i < columns.width; ++i) {
-        track.slack[first + i] = kSafety * plan.atol + (peaks[i] < 100 * noise ? noise : 0);
+        if (peaks[i] < 100 * noise) defects.noise[first + i] = noise;
       }
     }
   }
@@ -238,43 +246,9 @@ class March {
   double singular_at_ = 0;  // the start, or the last stop
   bool continues_ = false;  // f has no known jump at the panel's start
   bool is_lenient_ = false, companion_objects_ = false, waits_for_companion_ = false;
-  Vector defect_, absolute_, relief_, calm_peak_;
-};
-
-// The difference to a solve with everything that gets a gradient slightly nudged. It obeys the
-// tangent equation, so panels that resolve it give accurate gradients where the values alone would
-// allow long ones.
-class Twin final : public Companion {
- public:
-  Track track;
-
-  explicit Twin(March& march) : track(march.scheme, march.scheme.order_of), march_(march) {}
-
-  double attempt(const Panel&) override {
-    if (!is_alive_) return 0;
-    point_ = march_.solver.point;
-    value_ = march_.solver.value;
-    moved_.resize(point_.size());
-    const double* last = march_.track.y() + (track.s - 1) * track.n;
-    for (size_t c = 0; c < track.n; ++c) {
-      track.slack[c] = 12 * march_.plan.eps * greater(march_.track.peak[c], std::abs(last[c]));
-    }
-    return march_.advance(track, [&](const double* difference, double* out) {
-      for (size_t i = 0; i < moved_.size(); ++i) moved_[i] = point_[i] + difference[i];
-      march_.field.evaluate(moved_.data(), out, true);
-      for (size_t i = 0; i < moved_.size(); ++i) out[i] -= value_[i];
-    });
-  }
-  void close() override {
-    if (is_alive_) track.close();
-  }
-  // The nudged solution may blow up, or leave f's domain, where the true one does not.
-  bool yield() override { return std::exchange(is_alive_, false); }
-
- private:
-  March& march_;
-  Vector point_, value_, moved_;
-  bool is_alive_ = true;
+  bool minds_noise_ = false, has_order_slopes_ = false;
+  int struggles_ = 0;  // rejections in a row
+  Vector order_slopes_, absolute_, sizes_, relief_, calm_peak_;
 };
 
 }  // namespace fdefast::collocation

@@ -27,7 +27,7 @@ class Tangents final : public Companion {
         scales_(scales),
         order_seeds_(track_.n),
         slopes_(size_t(s_) * width_ * (width_ + directions) + kWide),
-        order_slopes_(march.track.k.size()),
+
         line_(s_ * width_) {
     Vector* targets[] = {&track_.start, &track_.slope, &order_seeds_};
     for (int k = 0; k < 3 * width_; ++k) {
@@ -44,8 +44,8 @@ class Tangents final : public Companion {
     auto row = [&](int node, int i) {
       return &slopes_[(node * width_ + i) * (width_ + directions_)];
     };
-    track_.open(panel);
-    values.order_slope(order_slopes_.data());
+    track_.open(panel, nullptr);
+    const double* order_slopes = march_.order_slopes();
     jacobians_(values.y(), slopes_.data());
     factor_newton_matrix(
         band_, s_, width_, width_ - 1, [&](int node, int i, int j) { return row(node, i)[j]; },
@@ -55,7 +55,7 @@ class Tangents final : public Companion {
       auto at = [&](Vector& array, int node, int i) { return &array[node * n + i * padded_ + d]; };
       for (int node = 0; node < s_; ++node) {
         for (int i = 0; i < width_; ++i) {
-          const Wide moved = load(at(order_seeds_, 0, i)) * order_slopes_[node * values.n + i];
+          const Wide moved = load(at(order_seeds_, 0, i)) * order_slopes[node * values.n + i];
           store(at(track_.known, node, i), load(at(track_.known, node, i)) + moved);
         }
         for (int i = 0; i < width_; ++i) {
@@ -111,7 +111,7 @@ class Tangents final : public Companion {
   Track track_;
   const Jacobians jacobians_;
   const double* scales_;
-  Vector order_seeds_, slopes_, order_slopes_;
+  Vector order_seeds_, slopes_;
   std::vector<Packed> line_;
   Band band_;
 };
@@ -171,7 +171,7 @@ struct Sensitivities {
       Vector gradients(pool + kWide), seed(width);
       ProgramField<double> reverse(crew, *backward, nodes, gradients.data());
       reverse.enter(0, 1);
-      field.nudged = &reverse;  // so that it follows from panel to panel
+      field.second = &reverse;
       run(crew, field, [&](const double* y, double* out) {
         Vector& constants = reverse.constants_gradient;
         for (int k = 0; k < nodes.s * width; ++k, out += width + directions) {

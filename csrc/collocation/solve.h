@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "collocation/march.h"
+#include "collocation/twin.h"
 
 namespace fdefast::collocation {
 
@@ -74,6 +74,7 @@ struct Solve {
   const Plan plan;
   const Tiles<T> tiles;
   const bool keeps_tape, keeps_slopes;
+  const double order_nudge;
   const T *y0, *dy0;
   const double* nudges;  // (2, batch, width): of y0 and dy0 for the twin, if there is one
   T* states;             // (batch, times, width)
@@ -83,6 +84,7 @@ struct Solve {
         tiles(call, plan),
         keeps_tape(call.integer("keeps_tape")),
         keeps_slopes(call.integer("keeps_slopes")),
+        order_nudge(call.real("order_nudge")),
         y0(call.array<T>("y0", plan.batch * plan.width)),
         dy0(call.optional<T>("dy0", plan.batch * plan.width)),
         nudges(call.optional<double>("nudges", 2 * plan.batch * plan.width)),
@@ -102,7 +104,7 @@ struct Solve {
       }
       ProgramField<T> field(crew, *self.tiles.driven, nodes, nullptr);
       std::optional<ProgramField<T>> twin;
-      if (nudged) field.nudged = &twin.emplace(crew, *nudged, nodes, nullptr);
+      if (nudged) field.second = &twin.emplace(crew, *nudged, nodes, nullptr);
       self.tiles.each(task, [&](int64_t tile, int64_t first, int rows) {
         field.enter(first, rows);
         if (twin) twin->enter(first, rows);
@@ -120,7 +122,7 @@ struct Solve {
     if (dy0) std::copy_n(dy0 + offset, count, track.slope.begin());
     std::optional<Twin> twin;
     if (nudges) {
-      Track& nudge = twin.emplace(march).track;
+      Track& nudge = twin.emplace(march, order_nudge).track;
       std::copy_n(nudges + offset, count, nudge.start.begin());
       std::copy_n(nudges + plan.batch * width + offset, count, nudge.slope.begin());
       nudge.begin();
@@ -137,7 +139,7 @@ struct Solve {
         to.resize(to.size() + (tiles.size - rows) * width);
       }
     };
-    Vector slopes(track.k.size());
+
     march.run(twin ? &*twin : nullptr, [&](const Panel& panel) {
       plan.each_output(panel, first, rows, [&](int row, int64_t index, const double* weights) {
         track.sample(weights, row * width, width, output(row, index));
@@ -145,10 +147,7 @@ struct Solve {
       if (!keeps_tape) return;
       tape.panels.push_back(panel);
       keep(tape.states, track.y());
-      if (keeps_slopes) {
-        track.order_slope(slopes.data());
-        keep(tape.order_slopes, slopes.data());
-      }
+      if (keeps_slopes) keep(tape.order_slopes, march.order_slopes());
       const double bytes =
           2.0 * sizeof(T) * tape.states.size() + sizeof(Panel) * tape.panels.size();
       if (bytes * tiles.count > plan.most_bytes) throw Failure{kTooLarge, panel.start};

@@ -60,13 +60,18 @@ class History {
     const V in[] = {x};
     if (n == 0) store(at(kFirstSample), x);
     advance(uint64_t(n) % kBlock, uint64_t(n) / kBlock, in, sums);
+    add_up(sums);
   }
 
   // Takes the gradients of what push(n) gave, for n = steps - 1, ..., 0. Gives the gradient of x_n,
   // and the same sum with differentiated weights: times x_n, its share of the order's gradient.
   FDE_DEVICE void pull(int64_t n, const V (&gradients)[Rules], V (&sums)[2]) const {
     static_assert(Adjoint);
-    advance(kBlock - 1 - uint64_t(n) % kBlock, 0, gradients, sums);
+    V in[Rules];
+    FDE_UNROLL
+    for (int rule = 0; rule < Rules; ++rule) in[rule] = gradients[rule];
+    add_up(in);
+    advance(kBlock - 1 - uint64_t(n) % kBlock, 0, in, sums);
     if (kHasStart && n == 0) add_start(sums);
   }
 
@@ -79,7 +84,7 @@ class History {
                        kWeights = kFirstSample + 1;
 
   // The modes are double: they add up a million small terms, and decay by less than float resolves.
-  FDE_INLINE static int wide_rows(const Tables& tables) { return kIn * tables.modes; }
+  FDE_INLINE static int wide_rows(const Tables& tables) { return kIn * tables.modes + Rules; }
   FDE_INLINE static int64_t group_bytes(const Tables& tables) {
     const int rows = kWeights + (tables.orders > 1 ? tables.per_order() : 0);
     return kGroup * (wide_rows(tables) * sizeof(double) + rows * sizeof(T));
@@ -95,6 +100,16 @@ class History {
     return PerColumn ? load(at(kWeights + index)) : splat(tables_.weights[index]);
   }
 
+  // Running totals, in the columns whose tables hold differences of weights.
+  FDE_DEVICE void add_up(V (&terms)[Rules]) const {
+    const auto grows = newest(kRectangle) != 0;
+    if (tables_.orders == 1 ? tables_.weights[Tables::kNewest] == 0 : !any(grows)) return;
+    FDE_UNROLL
+    for (int rule = 0; rule < Rules; ++rule) {
+      terms[rule] = select(grows, accumulate(mode(kIn, rule), 1, terms[rule]), terms[rule]);
+    }
+  }
+
   FDE_DEVICE void advance(int phase, int64_t block, const V (&in)[kIn], V (&out)[kOut]) const {
     if (tables_.orders == 1) {
       if (phase == 0) begin_block<false>(*this, block);
@@ -108,19 +123,28 @@ class History {
   template <bool PerColumn>
   FDE_DEVICE void sum_block(int phase, const V (&in)[kIn], V (&out)[kOut]) const {
     V sums[kOut][kIn] = {};
+    FDE_UNROLL
+    for (int o = 0; o < kOut; ++o) out[o] = load(at(kFar + o * kBlock + phase));
+    // A GPU thread waits for each load that it uses, so it first asks for several.
+    constexpr int kAtOnce = Team::kOnGpu ? 8 : 1;
     FDE_UNROLL_BY(2)
-    for (int j = 0; j < phase; ++j) {
+    for (int first = 0; first < phase; first += kAtOnce) {
+      V x[kAtOnce][kIn];
       FDE_UNROLL
-      for (int i = 0; i < kIn; ++i) {
-        const V x = load(at(kRecent + i * kBlock + j));
+      for (int k = 0; k < kAtOnce * kIn; ++k) {
+        const int j = first + k / kIn;
+        x[k / kIn][k % kIn] = j < phase ? load(at(kRecent + k % kIn * kBlock + j)) : V{};
+      }
+      FDE_UNROLL
+      for (int k = 0; k < kAtOnce * kIn; ++k) {
+        const int i = k % kIn, lag = greater(phase - first - k / kIn, 1);
         FDE_UNROLL
         for (int o = 0; o < kOut; ++o)
-          sums[o][i] += weight<PerColumn>(table_row(o, i) + phase - j) * x;
+          sums[o][i] += weight<PerColumn>(table_row(o, i) + lag) * x[k / kIn][i];
       }
     }
     FDE_UNROLL
     for (int o = 0; o < kOut; ++o) {
-      out[o] = load(at(kFar + o * kBlock + phase));
       FDE_UNROLL
       for (int i = 0; i < kIn; ++i)
         out[o] += sums[o][i] + weight<PerColumn>(table_row(o, i)) * in[i];
@@ -138,6 +162,7 @@ class History {
     const int modes = tables_.modes;
     const T* powers = tables_.powers;
     const double* decay = tables_.rates + modes;
+    for (int q = 0; Team::kOnGpu && q < modes; ++q) prefetch(mode(in, q));
     for (int q = 0; q < modes; ++q, powers += kBlock + 1) {
       V even{}, odd{};
       FDE_UNROLL

@@ -78,7 +78,7 @@ class Callbacks:
         self._plan, self._order = plan, order
         self._panel = plan.panel.numpy()
         self.arguments: dict[str, Any] = {"called": called}
-        self.saw_gradient = False  # whether something that was called needs one
+        self.saw_gradient = False  # whether a value of f has needed one
         if called:
             shape = (2, plan.stages, *plan.problem.y0.shape)
             self.points, self._values = plan.panel.new_empty(shape).unbind()
@@ -103,7 +103,6 @@ class Callbacks:
         assert self._order
         plan, stages = self._plan, self._plan.stages
         orders = orders_at(self._order, plan.panel[TIMES : TIMES + stages], plan.problem.y0)
-        self.saw_gradient |= orders.requires_grad
         for node, order in enumerate(orders.tolist()):
             if not 0 < order <= 1:
                 time = self._panel[TIMES + node]
@@ -161,11 +160,11 @@ class Callbacks:
 
 def pull_back(
     results: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]
-) -> Sequence[torch.Tensor]:
+) -> tuple[torch.Tensor, ...]:
     """torch.autograd.grad, with zeros for whatever is not connected."""
     pairs = [pair for pair in zip(results, seeds, strict=True) if pair[0].requires_grad]
     if not pairs:
-        return [torch.zeros_like(source) for source in sources]
+        return tuple(map(torch.zeros_like, sources))
     outputs, gradients = zip(*pairs, strict=True)
     return torch.autograd.grad(
         outputs, sources, gradients, retain_graph=True, materialize_grads=True

@@ -1,0 +1,51 @@
+// Keeps the gradients under error control.
+#pragma once
+
+#include "collocation/march.h"
+
+namespace fdefast::collocation {
+
+// The difference to a solve with everything that gets a gradient slightly nudged. It obeys the
+// tangent equation, so panels that resolve it give accurate gradients where the values alone would
+// allow long ones.
+class Twin final : public Companion {
+ public:
+  Track track;
+
+  Twin(March& march, double order_nudge)
+      : track(march.scheme, march.scheme.order_of), march_(march), order_nudge_(order_nudge) {}
+
+  double attempt(const Panel& panel) override {
+    if (!is_alive_) return 0;
+    point_ = march_.solver.point;
+    value_ = march_.solver.value;
+    moved_.resize(point_.size());
+    const double* last = march_.track.y() + (track.s - 1) * track.n;
+    for (size_t c = 0; c < track.n; ++c) {
+      track.slack[c] = 12 * march_.plan.eps * greater(march_.track.peak[c], std::abs(last[c])) +
+                       march_.defects.noise[c];
+    }
+    for (size_t i = 0; order_nudge_ && i < moved_.size(); ++i)
+      moved_[i] = order_nudge_ * march_.order_slopes()[i];
+    track.open(panel, order_nudge_ ? moved_.data() : nullptr);
+    auto f = [&](const double* difference, double* out) {
+      for (size_t i = 0; i < moved_.size(); ++i) moved_[i] = point_[i] + difference[i];
+      march_.field.evaluate(moved_.data(), out, true);
+      for (size_t i = 0; i < moved_.size(); ++i) out[i] -= value_[i];
+    };
+    return march_.converges(track, f, track.slack) ? march_.error(track) : kInfinity;
+  }
+  void close() override {
+    if (is_alive_) track.close();
+  }
+  // The nudged solution may blow up, or leave f's domain, where the true one does not.
+  bool yield() override { return std::exchange(is_alive_, false); }
+
+ private:
+  March& march_;
+  const double order_nudge_;
+  Vector point_, value_, moved_;
+  bool is_alive_ = true;
+};
+
+}  // namespace fdefast::collocation
