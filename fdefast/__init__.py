@@ -1,6 +1,8 @@
 """Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""
 
 from . import compat, datasets, sampled, spectral
+from ._learning.fit import fit
+from ._learning.fit_result import FitResult
 from ._learning.order import OrderEstimate, estimate_order
 from ._operators.functions import caputo, integral, riemann_liouville
 from ._operators.gauss_jacobi import gauss_jacobi
@@ -10,12 +12,14 @@ from ._solver.path import last_path
 from ._solver.solve import solve
 
 __all__ = [
+    "FitResult",
     "OrderEstimate",
     "SolverError",
     "caputo",
     "compat",
     "datasets",
     "estimate_order",
+    "fit",
     "gauss_jacobi",
     "integral",
     "last_path",

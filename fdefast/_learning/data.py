@@ -78,6 +78,10 @@ class Data:
         """An array or tensor of shape (batch, times, dim), with the axes of the user's y."""
         return y if self.ndim == 3 else y[0] if self.ndim == 2 else y[0, :, 0]
 
+    def one_time(self, y: Array) -> Array:
+        """An array of shape (batch, dim), with the axes of the user's y at one time."""
+        return y if self.ndim == 3 else y[0] if self.ndim == 2 else y[0, 0]
+
 
 def read_data(
     t: Any,

@@ -127,6 +127,21 @@ def least_squares(
             return ended(False, "no step lowers the misfit, although its slope is not zero")
 
 
+def correlation_length(residuals: Array) -> float:
+    """How many neighbouring residuals, of shape (batch, times, dim), count as one.
+
+    That is 1 + 2 (the sum of the autocorrelations, for as long as they stand out from chance).
+    """
+    series = [
+        row[~np.isnan(row)] for row in residuals.swapaxes(1, 2).reshape(-1, residuals.shape[1])
+    ]
+    length, count = max(map(len, series)), sum(map(len, series))
+    power = sum(np.abs(np.fft.rfft(row, 2 * length)) ** 2 for row in series)
+    covariances = np.fft.irfft(power)
+    correlations = np.append(covariances[1:length] / max(covariances[0], 1e-300), 0)
+    return float(1 + 2 * correlations[: np.argmax(correlations < 2 / math.sqrt(count))].sum())
+
+
 class _LinearModel:
     """|r + J step|^2 round a point, reduced to the size of the step, which is in `lengths`."""
 

@@ -87,7 +87,7 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
         )
     if (fewest := data.observed.sum(1).min(1).max()) < FEWEST_SAMPLES:
         raise ValueError(
-            f"y needs a trajectory with at least {FEWEST_SAMPLES} values of each state, not {fewest}"
+            f"y needs a trajectory with {FEWEST_SAMPLES} values of each state, not {fewest}"
         )
     rows = _chosen_rows(data)
     finding = _find(data.part(rows), alpha_bounds, shared)
@@ -102,7 +102,7 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
         tuple(finding.interval[0].tolist()) if shared else finding.interval,
         not finding.doubt,
         finding.adequate,
-        data.as_given(start[:, None]).squeeze(int(data.ndim == 3)),
+        data.one_time(start),
         message,
     )
 
@@ -183,7 +183,7 @@ def _noise(data: Data) -> float:
 
 def _doubt(search: Search, interval: Array, allowed_width: float) -> str:
     if not search.moves:
-        return "not identified, since a constant fits the data as well"
+        return "not identified, since no model fits the data clearly better than a constant"
     width = np.ptp(interval, axis=1).max()
     if width > _WIDEST_IDENTIFIED or width >= allowed_width:
         return "not identified, since very different orders fit the data as well"

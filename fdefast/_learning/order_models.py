@@ -10,6 +10,7 @@ import numpy as np
 from .. import sampled
 from .._solver.errors import SolverError
 from .data import Array, Data
+from .least_squares import correlation_length
 from .polynomial import Polynomial, monomials
 from .simulation import LOWEST_ORDER, Fitted, Simulation, Unknowns
 
@@ -131,7 +132,7 @@ class Fitter:
             )
         except SolverError:
             return None
-        return self._summary(degrees, fitted, noise)
+        return self._summary(degrees, fitted, noise, simulation.weighted_residuals(fitted) * noise)
 
     def _imitation(self, guide: Candidate, model: Polynomial) -> Unknowns:
         """The guide's values, with the terms that the model lacks expressed by those it has."""
@@ -195,11 +196,10 @@ class Fitter:
             self._integrals.update(zip(new, np.moveaxis(integrals, -1, 0), strict=True))
         return np.stack([self._integrals[term] for term in terms], -1)
 
-    def _summary(self, degrees: Degrees, fitted: Fitted, noise: Array) -> Candidate:
+    def _summary(
+        self, degrees: Degrees, fitted: Fitted, noise: Array, residuals: Array
+    ) -> Candidate:
         data, solution = self.data, fitted.solution
-        residuals = np.full(data.y.shape, math.nan)
-        residuals[data.observed] = solution.residual
-        residuals *= noise
         misfit = misfit_of(residuals)
         orders = len(fitted.values.parameters) + np.arange(self._orders)
         covariance = solution.unit_covariance[:, orders]
@@ -210,7 +210,7 @@ class Fitter:
             even = np.broadcast_to((misfit / noise) ** 2, data.y.shape)[data.observed]
             variance = np.maximum(even @ pull, solution.residual**2 @ pull)
             stderr = np.sqrt(variance * len(even) / (len(even) - len(solution.x)))
-        correlation = _correlation(residuals / misfit)
+        correlation = correlation_length(residuals / misfit)
         return Candidate(
             degrees, fitted.values, len(solution.x), misfit, correlation, stderr, solution.converged
         )
@@ -236,15 +236,3 @@ def _path(data: Data, row: int) -> Array:
         states.append(np.interp(times, data.t[row, seen], y[seen]))
         states[-1][0] = data.start[row, state]
     return np.column_stack([*states, *([] if inputs is None else inputs.T), times])
-
-
-def _correlation(residuals: Array) -> float:
-    """1 + 2 (the sum of the autocorrelations, for as long as they stand out from chance)."""
-    series = [
-        row[~np.isnan(row)] for row in residuals.swapaxes(1, 2).reshape(-1, residuals.shape[1])
-    ]
-    length, count = max(map(len, series)), sum(map(len, series))
-    power = sum(np.abs(np.fft.rfft(row, 2 * length)) ** 2 for row in series)
-    covariances = np.fft.irfft(power)
-    correlations = np.append(covariances[1:length] / max(covariances[0], 1e-300), 0)
-    return float(1 + 2 * correlations[: np.argmax(correlations < 2 / math.sqrt(count))].sum())

@@ -152,6 +152,12 @@ class Simulation:
         )
         return Fitted(filled(solution.x), solution, free)
 
+    def weighted_residuals(self, fitted: Fitted) -> Array:
+        """Shaped like data.y, with NaN where that is missing."""
+        residuals = np.full(self._observed.shape, math.nan)
+        residuals[self._observed] = fitted.solution.residual
+        return residuals
+
     def _solve(self, at: Unknowns, row: int, jacobian: bool) -> Trajectory:
         solver, samples = self._solvers[row], slice(-self.data.t.shape[1], None)
         run = solver(at.parameters, at.y0[row], at.alpha, dy0=at.dy0[row], jacobian=jacobian)
