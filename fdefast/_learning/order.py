@@ -6,21 +6,19 @@ So small polynomials are fitted by simulation, each with its own order, and BIC 
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from .data import Array, Data, read_alpha_bounds, read_data
-from .order_models import Fitter, Normalisation
+from .order_models import Fitter, Normalisation, roughness
 from .order_search import NEXT_TO_NOTHING, Search
 from .simulation import LOWEST_ORDER
 
 MOST_STATES, FEWEST_SAMPLES = 4, 8
 _MOST_TRAJECTORIES = 12
-_WIDEST_IDENTIFIED, _WIDEST_EXACT = 0.4, 0.002
-_FEWEST_IN_A_PART = 40
+_WIDEST_IDENTIFIED, _WIDEST_SHARP = 0.4, 0.004
+_FEWEST_IN_A_PART, _FEWEST_IN_A_CLEAN_PART = 40, 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,7 +88,8 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
             f"y needs a trajectory with {FEWEST_SAMPLES} values of each state, not {fewest}"
         )
     rows = _chosen_rows(data)
-    finding = _find(data.part(rows), alpha_bounds, shared)
+    chosen = data.part(rows)
+    finding = _find(chosen, alpha_bounds, shared, roughness(Normalisation(chosen).data))
     start = data.start.copy()
     if data.y0 is None:
         start[rows] = finding.y0
@@ -118,67 +117,66 @@ class _Finding(NamedTuple):
     alpha: Array  # (orders,)
     interval: Array  # (orders, 2)
     y0: Array
-    misfit: float
+    unknowns: int
+    is_exact: bool  # or next to it
     adequate: bool
     doubt: str  # why the order is not identified, if it is not
+    is_final: bool = False  # a longer stretch has been tried, and did worse
 
     @property
     def is_trusted(self) -> bool:
         return self.adequate and not self.doubt
 
-    @property
-    def is_exact(self) -> bool:
-        is_sharp = np.ptp(self.interval, axis=1).max() < _WIDEST_EXACT
-        return self.is_trusted and self.misfit < NEXT_TO_NOTHING and bool(is_sharp)
-
-    def improves_on(self, other: "_Finding") -> bool:
-        (low, high), (other_low, other_high) = self.interval.T, other.interval.T
-        agrees = (low <= other_high) & (other_low <= high) & (high - low < other_high - other_low)
-        return self.is_trusted and bool(agrees.all())
+    def beats(self, longer: "_Finding") -> bool:
+        """Whether to prefer this finding to the one from a longer stretch of the data."""
+        if self.is_trusted and self.is_exact:  # a large polynomial can be exact at a wrong order
+            return not (longer.is_exact and longer.unknowns <= self.unknowns + 2)
+        (low, high), (other_low, other_high) = self.interval.T, longer.interval.T
+        refines = (low <= other_high) & (other_low <= high) & (high - low < other_high - other_low)
+        return self.is_trusted and not longer.adequate and bool(refines.all())
 
 
-def _find(data: Data, alpha_bounds: tuple[float, float], shared: bool, cuts: int = 2) -> _Finding:
-    """From all the data; or, if nothing fits those, from a beginning that something fits.
+def _find(
+    data: Data, alpha_bounds: tuple[float, float], shared: bool, noise: float, cuts: int = 3
+) -> _Finding:
+    """From all the data, or from a beginning of them where that serves better.
 
     The future has no effect on the past, so a beginning obeys the same equation. It spans less of
     the right-hand side, and is too short for chaos to carry a simulation away.
     """
+    is_clean = noise < NEXT_TO_NOTHING
 
     @functools.cache
     def from_beginning() -> _Finding | None:
         count = (data.t - data.t0 <= data.span / 4).sum(1).min()
-        if not cuts or data.observed[:, :count].sum(1).min() < _FEWEST_IN_A_PART:
+        fewest = _FEWEST_IN_A_CLEAN_PART if is_clean else _FEWEST_IN_A_PART
+        if not cuts or data.observed[:, :count].sum(1).min() < fewest:
             return None
-        return _find(data.part(times=slice(count)), alpha_bounds, shared, cuts - 1)
+        return _find(data.part(times=slice(count)), alpha_bounds, shared, noise, cuts - 1)
 
     frame = Normalisation(data)
-    search = Search(Fitter(frame.data, alpha_bounds, shared))
-    if data.dim > 1 and search.lost and (early := from_beginning()) and early.is_trusted:
-        return early
-    is_clean = not search.best.is_exact and _noise(frame.data) < NEXT_TO_NOTHING
-    if is_clean and (early := from_beginning()) and early.is_exact:
-        return early
+    search = Search(Fitter(frame.data, alpha_bounds, shared, noise))
+    may_be_chaotic = data.dim > 1 and search.lost
+    looks_early = may_be_chaotic or (is_clean and not search.best.is_exact)
+    if looks_early and (early := from_beginning()):
+        is_sharp = early.is_exact and np.ptp(early.interval, axis=1).max() < _WIDEST_SHARP
+        if early.is_trusted and (may_be_chaotic or is_sharp or early.is_final):
+            return early
     search.deepen()
-    best, (low, high) = search.best.values, alpha_bounds
-    interval = search.interval() if search.moves else np.tile(alpha_bounds, (len(best.alpha), 1))
-    interval[interval[:, 0] <= LOWEST_ORDER, 0] = low  # the search goes no lower, but the order may
-    interval = interval.clip(low, high)
-    doubt = _doubt(search, interval, high - low)
-    misfit, y0 = search.best.misfit.max(), frame.restored(best.y0)
-    whole = _Finding(best.alpha, interval, y0, misfit, search.adequate, doubt)
-    if not whole.adequate and (early := from_beginning()) and early.improves_on(whole):
-        return early
+    whole = _finding(search, frame, alpha_bounds)
+    if (looks_early or not whole.adequate) and (early := from_beginning()) and early.beats(whole):
+        return early._replace(is_final=early.is_exact)
     return whole
 
 
-def _noise(data: Data) -> float:
-    """The median size of the sixth divided differences, scaled to keep the size of white noise."""
-    times, values = (sliding_window_view(x, 7, axis=1) for x in (data.t, data.y))
-    gaps = (times[..., None] - times[..., None, :]) / np.ptp(times, axis=-1)[..., None, None]
-    weights = 1 / (gaps + np.eye(7)).prod(-1)
-    weights /= np.linalg.norm(weights, axis=-1, keepdims=True)
-    sizes = np.abs((values * weights[:, :, None]).sum(-1))
-    return math.inf if np.isnan(sizes).all() else float(np.nanmedian(sizes))
+def _finding(search: Search, frame: Normalisation, alpha_bounds: tuple[float, float]) -> _Finding:
+    best, (low, high) = search.best, alpha_bounds
+    alpha, y0 = best.values.alpha, frame.restored(best.values.y0)
+    interval = search.interval() if search.moves else np.tile(alpha_bounds, (len(alpha), 1))
+    interval[interval[:, 0] <= LOWEST_ORDER, 0] = low  # the search goes no lower, but the order may
+    interval = interval.clip(low, high)
+    doubt, is_exact = _doubt(search, interval, high - low), best.misfit.max() < NEXT_TO_NOTHING
+    return _Finding(alpha, interval, y0, best.unknowns, is_exact, search.adequate, doubt)
 
 
 def _doubt(search: Search, interval: Array, allowed_width: float) -> str:

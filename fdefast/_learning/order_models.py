@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import sampled
 from .._solver.errors import SolverError
@@ -16,6 +17,7 @@ from .simulation import LOWEST_ORDER, Fitted, Simulation, Unknowns
 
 FINEST_MISFIT = 5e-7  # of the states' range: a closer fit is the solver's error, and no better
 _START_ORDERS = 6
+SMOOTH = 5.0  # residuals that are more correlated than this are the model's own error
 _WHITE = 2.0  # residuals that are less correlated than this are noise
 
 
@@ -93,7 +95,10 @@ def _frame(*arrays: Array | None) -> tuple[Array, Array]:
 class Fitter:
     """Fits models of any `Degrees` to the same normalised data."""
 
-    def __init__(self, data: Data, alpha_bounds: tuple[float, float], shared: bool) -> None:
+    def __init__(
+        self, data: Data, alpha_bounds: tuple[float, float], shared: bool, roughness: float
+    ) -> None:
+        self._most_noise = 30 * roughness
         self.data, self._alpha_bounds = data, alpha_bounds
         self.inputs = 0 if data.inputs is None else data.inputs.shape[2]
         self._orders = 1 if shared else data.dim
@@ -211,9 +216,23 @@ class Fitter:
             variance = np.maximum(even @ pull, solution.residual**2 @ pull)
             stderr = np.sqrt(variance * len(even) / (len(even) - len(solution.x)))
         correlation = correlation_length(residuals / misfit)
+        if misfit.max() > self._most_noise:  # however ragged they look, they are not noise
+            correlation = max(correlation, SMOOTH)
         return Candidate(
             degrees, fitted.values, len(solution.x), misfit, correlation, stderr, solution.converged
         )
+
+
+def roughness(data: Data) -> float:
+    """A typical sixth divided difference, scaled to keep the size of white noise."""
+    times, values = (sliding_window_view(x, 7, axis=1) for x in (data.t, data.y))
+    gaps = (times[..., None] - times[..., None, :]) / np.ptp(times, axis=-1)[..., None, None]
+    weights = 1 / (gaps + np.eye(7)).prod(-1)
+    weights /= np.linalg.norm(weights, axis=-1, keepdims=True)
+    sizes = np.abs((values * weights[:, :, None]).sum(-1))
+    if np.isnan(sizes).all((0, 1)).any():
+        return math.inf
+    return float(np.nanquantile(sizes, 0.7, (0, 1)).max())
 
 
 def misfit_of(residuals: Array) -> Array:

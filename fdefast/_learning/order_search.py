@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .data import Array
-from .order_models import Candidate, Degrees, Fitter, misfit_of
+from .order_models import SMOOTH, Candidate, Degrees, Fitter, misfit_of
 
 _HIGHEST = Degrees(states=10, time=14, drift=4, inputs=3)
 _FIRST = (Degrees(1), Degrees(2), Degrees(0, 1), Degrees(0, 3), Degrees(1, 2))
@@ -18,7 +18,6 @@ _LEAPS = (
 _MOST_MODELS, _MOST_UNKNOWNS = 45, 160
 _WORTH_EXPANDING = 4.0  # units of BIC above the best
 NEXT_TO_NOTHING = 1e-5  # of the states' range
-_SMOOTH = 5.0  # residuals that are more correlated than this are the model's own error
 _FEWEST_INDEPENDENT = 8
 _EVALUATIONS, _FURTHER_EVALUATIONS = 20, 100  # for any model, and for a contender that needs them
 
@@ -70,11 +69,9 @@ class Search:
 
     def interval(self) -> Array:
         """(orders, 2): every order at which some model's BIC is within reach of the best."""
-        from scipy.special import stdtrit
-
         best, scores, penalty = self.best, self._scores(), math.log(self._independent)
         ends = []
-        if not self.adequate and best.correlation > _SMOOTH:
+        if best.is_exact or best.correlation >= SMOOTH:
             # As much misfit again may be hidden in the order.
             bias = best.alpha_stderr * math.sqrt(self._count)
             ends = [best.values.alpha - bias, best.values.alpha + bias]
@@ -85,7 +82,7 @@ class Search:
                 score -= (candidate.unknowns - best.unknowns - 1) * max(penalty - 2, 0)
             if score < self._reach:
                 share = min(1, math.sqrt(self._reach - score) / 1.96)
-                quantile = stdtrit(max(self._independent - candidate.unknowns, 3), 0.975)
+                quantile = _student_quantile(max(self._independent - candidate.unknowns, 3))
                 # Correlated residuals are fewer independent ones, and fix the order less well.
                 stderr = candidate.alpha_stderr * math.sqrt(self._count / self._independent)
                 ends += [
@@ -168,6 +165,11 @@ class Search:
             guides = [inner] if inner is ranked[0] else [inner, ranked[0]]
             noise = np.maximum(ranked[0].misfit / ranked[0].misfit.max(), 1e-2)
         return self._fitter.fit(degrees, guides, noise, evaluations)
+
+
+def _student_quantile(freedom: float) -> float:
+    """At 97.5 %, by its series in 1 / freedom; importing SciPy would outlast most searches."""
+    return float(np.polyval([1.59, 2.556, 2.823, 2.372, 1.96], 1 / freedom))
 
 
 def _neighbours(degrees: Degrees, far: bool) -> Iterator[Degrees]:

@@ -193,9 +193,11 @@ class Sensitivity:
             return None
         slopes = np.zeros((len(pool), len(values)))
         if with_slopes and pool.requires_grad:
-            seeds = torch.eye(len(pool), dtype=pool.dtype)
             for place in executable.learnt_mask.nonzero().ravel().tolist():
-                slopes[place] = pull_back([pool], [self._leaf], [seeds[place]])[0].numpy()
+                # Without a seed, since torch imports SymPy to check one, which takes half a second.
+                slopes[place] = torch.autograd.grad(
+                    pool[place], self._leaf, retain_graph=True, materialize_grads=True
+                )[0].numpy()
         sources = np.vstack([slopes, slopes[executable.backward.learnt_places[0].numpy()]])
         links = np.column_stack([*sources.nonzero(), sources[sources != 0]])
         numbers = pool.detach().numpy()
