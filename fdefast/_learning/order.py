@@ -89,7 +89,7 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
         )
     rows = _chosen_rows(data)
     chosen = data.part(rows)
-    finding = _find(chosen, alpha_bounds, shared, roughness(Normalisation(chosen).data))
+    finding = _find(chosen, alpha_bounds, shared, roughness(chosen))
     start = data.start.copy()
     if data.y0 is None:
         start[rows] = finding.y0
@@ -137,14 +137,15 @@ class _Finding(NamedTuple):
 
 
 def _find(
-    data: Data, alpha_bounds: tuple[float, float], shared: bool, noise: float, cuts: int = 3
+    data: Data, alpha_bounds: tuple[float, float], shared: bool, noise: Array, cuts: int = 3
 ) -> _Finding:
     """From all the data, or from a beginning of them where that serves better.
 
     The future has no effect on the past, so a beginning obeys the same equation. It spans less of
     the right-hand side, and is too short for chaos to carry a simulation away.
     """
-    is_clean = noise < NEXT_TO_NOTHING
+    frame = Normalisation(data)
+    is_clean = (noise / frame.radius).max() < NEXT_TO_NOTHING
 
     @functools.cache
     def from_beginning() -> _Finding | None:
@@ -154,8 +155,7 @@ def _find(
             return None
         return _find(data.part(times=slice(count)), alpha_bounds, shared, noise, cuts - 1)
 
-    frame = Normalisation(data)
-    search = Search(Fitter(frame.data, alpha_bounds, shared, noise))
+    search = Search(Fitter(frame.data, alpha_bounds, shared, noise / frame.radius))
     may_be_chaotic = data.dim > 1 and search.lost
     looks_early = may_be_chaotic or (is_clean and not search.best.is_exact)
     if looks_early and (early := from_beginning()):

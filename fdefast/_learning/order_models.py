@@ -15,7 +15,7 @@ from .least_squares import correlation_length
 from .polynomial import Polynomial, monomials
 from .simulation import LOWEST_ORDER, Fitted, Simulation, Unknowns
 
-FINEST_MISFIT = 5e-7  # of the states' range: a closer fit is the solver's error, and no better
+FINEST_MISFIT = 5e-8  # of the states' range: a closer fit is the solver's error, and no better
 _START_ORDERS = 6
 SMOOTH = 5.0  # residuals that are more correlated than this are the model's own error
 _WHITE = 2.0  # residuals that are less correlated than this are noise
@@ -66,7 +66,7 @@ class Normalisation:
     """`data` has time in [0, 1], and states and inputs in [-1, 1], which changes no order."""
 
     def __init__(self, data: Data) -> None:
-        self._centre, self._radius = centre, radius = _frame(data.y, data.y0)
+        self._centre, self.radius = centre, radius = _frame(data.y, data.y0)
         inputs = None
         if data.inputs is not None:
             middle, reach = _frame(data.inputs)
@@ -82,7 +82,7 @@ class Normalisation:
         )
 
     def restored(self, y: Array) -> Array:
-        return y * self._radius + self._centre
+        return y * self.radius + self._centre
 
 
 def _frame(*arrays: Array | None) -> tuple[Array, Array]:
@@ -96,7 +96,7 @@ class Fitter:
     """Fits models of any `Degrees` to the same normalised data."""
 
     def __init__(
-        self, data: Data, alpha_bounds: tuple[float, float], shared: bool, roughness: float
+        self, data: Data, alpha_bounds: tuple[float, float], shared: bool, roughness: Array
     ) -> None:
         self._most_noise = 30 * roughness
         self.data, self._alpha_bounds = data, alpha_bounds
@@ -216,23 +216,25 @@ class Fitter:
             variance = np.maximum(even @ pull, solution.residual**2 @ pull)
             stderr = np.sqrt(variance * len(even) / (len(even) - len(solution.x)))
         correlation = correlation_length(residuals / misfit)
-        if misfit.max() > self._most_noise:  # however ragged they look, they are not noise
+        if (
+            misfit > np.maximum(self._most_noise, FINEST_MISFIT)
+        ).any():  # however ragged they look, they are not noise
             correlation = max(correlation, SMOOTH)
         return Candidate(
             degrees, fitted.values, len(solution.x), misfit, correlation, stderr, solution.converged
         )
 
 
-def roughness(data: Data) -> float:
-    """A typical sixth divided difference, scaled to keep the size of white noise."""
+def roughness(data: Data) -> Array:
+    """Each state's typical sixth divided difference, scaled to keep the size of white noise."""
     times, values = (sliding_window_view(x, 7, axis=1) for x in (data.t, data.y))
     gaps = (times[..., None] - times[..., None, :]) / np.ptp(times, axis=-1)[..., None, None]
     weights = 1 / (gaps + np.eye(7)).prod(-1)
     weights /= np.linalg.norm(weights, axis=-1, keepdims=True)
     sizes = np.abs((values * weights[:, :, None]).sum(-1))
     if np.isnan(sizes).all((0, 1)).any():
-        return math.inf
-    return float(np.nanquantile(sizes, 0.7, (0, 1)).max())
+        return np.full(data.dim, math.inf)
+    return np.nanquantile(sizes, 0.7, (0, 1))
 
 
 def misfit_of(residuals: Array) -> Array:

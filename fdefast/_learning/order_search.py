@@ -18,6 +18,7 @@ _LEAPS = (
 _MOST_MODELS, _MOST_UNKNOWNS = 45, 160
 _WORTH_EXPANDING = 4.0  # units of BIC above the best
 NEXT_TO_NOTHING = 1e-5  # of the states' range
+_HIDDEN_ERROR = 3.0  # times the smooth misfit that is seen
 _FEWEST_INDEPENDENT = 8
 _EVALUATIONS, _FURTHER_EVALUATIONS = 20, 100  # for any model, and for a contender that needs them
 
@@ -72,8 +73,8 @@ class Search:
         best, scores, penalty = self.best, self._scores(), math.log(self._independent)
         ends = []
         if best.is_exact or best.correlation >= SMOOTH:
-            # As much misfit again may be hidden in the order.
-            bias = best.alpha_stderr * math.sqrt(self._count)
+            # The fit has absorbed more error than it shows, and that may all be in the order.
+            bias = _HIDDEN_ERROR * best.alpha_stderr * math.sqrt(self._count)
             ends = [best.values.alpha - bias, best.values.alpha + bias]
         for candidate, score in zip(self.candidates, scores - scores.min(), strict=True):
             steps = np.subtract(candidate.degrees, best.degrees)
