@@ -16,7 +16,7 @@ from .order_search import NEXT_TO_NOTHING, Search
 from .simulation import LOWEST_ORDER
 
 MOST_STATES, FEWEST_SAMPLES = 4, 8
-_MOST_TRAJECTORIES = 12
+_MOST_TRAJECTORIES, _MOST_CUTS = 12, 3
 _WIDEST_IDENTIFIED, _WIDEST_SHARP = 0.4, 0.004
 _FEWEST_IN_A_PART, _FEWEST_IN_A_CLEAN_PART = 40, 16
 
@@ -137,7 +137,7 @@ class _Finding(NamedTuple):
 
 
 def _find(
-    data: Data, alpha_bounds: tuple[float, float], shared: bool, noise: Array, cuts: int = 3
+    data: Data, alpha_bounds: tuple[float, float], shared: bool, noise: Array, cuts: int = 0
 ) -> _Finding:
     """From all the data, or from a beginning of them where that serves better.
 
@@ -151,11 +151,13 @@ def _find(
     def from_beginning() -> _Finding | None:
         count = (data.t - data.t0 <= data.span / 4).sum(1).min()
         fewest = _FEWEST_IN_A_CLEAN_PART if is_clean else _FEWEST_IN_A_PART
-        if not cuts or data.observed[:, :count].sum(1).min() < fewest:
+        if cuts == _MOST_CUTS or data.observed[:, :count].sum(1).min() < fewest:
             return None
-        return _find(data.part(times=slice(count)), alpha_bounds, shared, noise, cuts - 1)
+        return _find(data.part(times=slice(count)), alpha_bounds, shared, noise, cuts + 1)
 
     search = Search(Fitter(frame.data, alpha_bounds, shared, noise / frame.radius))
+    if is_clean and not cuts and search.stops_at_flawed_start():
+        return _finding(search, frame, alpha_bounds)
     may_be_chaotic = data.dim > 1 and search.lost
     looks_early = may_be_chaotic or (is_clean and not search.best.is_exact)
     if looks_early and (early := from_beginning()):

@@ -19,6 +19,7 @@ _MOST_MODELS, _MOST_UNKNOWNS = 45, 160
 _WORTH_EXPANDING = 4.0  # units of BIC above the best
 NEXT_TO_NOTHING = 1e-5  # of the states' range
 _HIDDEN_ERROR = 3.0  # times the smooth misfit that is seen
+_CLOSE, _TRUE_GAIN = 2e-3, 5.0
 _FEWEST_INDEPENDENT = 8
 _EVALUATIONS, _FURTHER_EVALUATIONS = 20, 100  # for any model, and for a contender that needs them
 
@@ -38,6 +39,23 @@ class Search:
         for degrees in _FIRST:
             if degrees.states == 1 or self.data.dim == 1 or not self.adequate:
                 self._try(degrees)
+
+    def stops_at_flawed_start(self) -> bool:
+        """Keeps only a small model, if there is one that misses just the first samples.
+
+        A coarse solver or a slow instrument spoils those, and a large model would fit them at a
+        wrong order. True curvature of f differs: there, two more unknowns gain a large factor.
+        """
+        for states in range(1, 5 if self.data.dim == 1 else 3):
+            own = self._try(Degrees(states))
+            if own is None or own.leaves_noise:
+                return False
+            if own.misfit.max() < _CLOSE and own.correlation <= SMOOTH:
+                larger = map(self._try, (Degrees(states + 2), Degrees(states, 2)))
+                if all(not c or c.misfit.max() > own.misfit.max() / _TRUE_GAIN for c in larger):
+                    self.candidates = [own]
+                    return True
+        return False
 
     def deepen(self) -> None:
         """Leaps while structure is left, then steps out from the best models."""
@@ -148,14 +166,15 @@ class Search:
             and self._fitter.unknowns(degrees) <= min(_MOST_UNKNOWNS, 0.7 * self._count)
         )
 
-    def _try(self, degrees: Degrees) -> None:
+    def _try(self, degrees: Degrees) -> Candidate | None:
+        """The model's fit, which is made once; None if it is too large or blows up."""
         if self._fitter.inputs:
             degrees = degrees._replace(inputs=max(degrees.inputs, 1))
-        if self.candidates and not self._is_new(degrees):
-            return
-        self._tried.add(degrees)
-        if candidate := self._fit(degrees, _EVALUATIONS):
-            self.candidates.append(candidate)
+        if not self.candidates or self._is_new(degrees):
+            self._tried.add(degrees)
+            if candidate := self._fit(degrees, _EVALUATIONS):
+                self.candidates.append(candidate)
+        return next((c for c in self.candidates if c.degrees == degrees), None)
 
     def _fit(self, degrees: Degrees, evaluations: int) -> Candidate | None:
         """From the best model that it contains, and from the best of all."""
