@@ -19,6 +19,7 @@ MOST_STATES, FEWEST_SAMPLES = 4, 8
 _MOST_TRAJECTORIES, _MOST_CUTS = 12, 3
 _WIDEST_IDENTIFIED, _WIDEST_SHARP = 0.4, 0.004
 _FEWEST_IN_A_PART, _FEWEST_IN_A_CLEAN_PART = 40, 16
+_AMBIGUOUS = "not identified, since very different orders fit the data as well"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,6 +128,11 @@ class _Finding(NamedTuple):
     def is_trusted(self) -> bool:
         return self.adequate and not self.doubt
 
+    def spanning(self, orders: list[Array]) -> "_Finding":
+        ends = np.column_stack([self.interval, *orders])
+        doubt = _AMBIGUOUS if np.ptp(ends, axis=1).max() > _WIDEST_IDENTIFIED else self.doubt
+        return self._replace(interval=np.column_stack([ends.min(1), ends.max(1)]), doubt=doubt)
+
     def beats(self, longer: "_Finding") -> bool:
         """Whether to prefer this finding to the one from a longer stretch of the data."""
         if self.is_trusted and self.is_exact:  # a large polynomial can be exact at a wrong order
@@ -165,10 +171,12 @@ def _find(
         if early.is_trusted and (may_be_chaotic or is_sharp or early.is_final):
             return early
     search.deepen()
-    whole = _finding(search, frame, alpha_bounds)
-    if (looks_early or not whole.adequate) and (early := from_beginning()) and early.beats(whole):
-        return early._replace(is_final=early.is_exact)
-    return whole
+    found = _finding(search, frame, alpha_bounds)
+    if (looks_early or not found.adequate) and (early := from_beginning()) and early.beats(found):
+        found = early._replace(is_final=early.is_exact)
+    if looks_early and is_clean and not cuts:  # only a large model is exact, perhaps by chance
+        found = found.spanning(search.orders_if_start_is_flawed())
+    return found
 
 
 def _finding(search: Search, frame: Normalisation, alpha_bounds: tuple[float, float]) -> _Finding:
@@ -186,7 +194,7 @@ def _doubt(search: Search, interval: Array, allowed_width: float) -> str:
         return "not identified, since no model fits the data clearly better than a constant"
     width = np.ptp(interval, axis=1).max()
     if width > _WIDEST_IDENTIFIED or width >= allowed_width:
-        return "not identified, since very different orders fit the data as well"
+        return _AMBIGUOUS
     if search.best.values.alpha.min() <= LOWEST_ORDER:
         return "not identified, since the fit runs to order 0, where any curve fits"
     if not (search.best.converged or search.best.misfit.max() < NEXT_TO_NOTHING):

@@ -57,6 +57,14 @@ class Search:
                     return True
         return False
 
+    def orders_if_start_is_flawed(self) -> list[Array]:
+        """Those of the small models that miss little but the first samples."""
+        return [
+            own.values.alpha
+            for own in self.candidates
+            if own.misfit.max() < 3 * _CLOSE and own.correlation <= SMOOTH and sum(own.degrees) <= 8
+        ]
+
     def deepen(self) -> None:
         """Leaps while structure is left, then steps out from the best models."""
         for degrees in _LEAPS:
