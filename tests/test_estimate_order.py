@@ -161,3 +161,9 @@ def test_a_noisy_tail_far_from_the_start_leaves_the_order_open():
 def test_bad_arguments_are_refused_at_once(options, words):
     with pytest.raises(ValueError, match=words):
         estimate_order(**{"t": T, "y": T} | options)
+
+
+@pytest.mark.parametrize("alpha", [0.3, 0.5])
+def test_a_coarse_solvers_error_in_the_first_steps_is_not_fitted(alpha):
+    order = estimate_order(T, fdefast.solve(lambda t, y: -y, T, np.ones(1), alpha, h=T[1])[0])
+    assert order.alpha == pytest.approx(alpha, abs=0.01) and holds(order, alpha)
