@@ -167,3 +167,17 @@ def test_bad_arguments_are_refused_at_once(options, words):
 def test_a_coarse_solvers_error_in_the_first_steps_is_not_fitted(alpha):
     order = estimate_order(T, fdefast.solve(lambda t, y: -y, T, np.ones(1), alpha, h=T[1])[0])
     assert order.alpha == pytest.approx(alpha, abs=0.01) and holds(order, alpha)
+
+
+def test_noise_in_proportion_to_the_signal_is_weighted():
+    exact = relaxation(4 * T, 0.6)
+    for seed in range(3):
+        y = exact * (1 + 0.01 * np.random.default_rng(seed).standard_normal(len(T)))
+        order = estimate_order(4 * T, y)
+        assert order.identified and order.alpha == pytest.approx(0.6, abs=0.01)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_works_where_gradients_are_off(mode):
+    with mode():
+        assert estimate_order(T, relaxation(T, 0.6)).alpha == pytest.approx(0.6, abs=1e-5)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+LOWEST_ORDER = 0.02  # stands in for a bound of 0, where there is no equation left
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -207,6 +208,8 @@ def read_alpha_bounds(bounds: Any) -> tuple[float, float]:
         raise ValueError(
             f"alpha_bounds must be (low, high) with 0 <= low < high <= 2, not {bounds}"
         )
+    if pair[1] <= LOWEST_ORDER:
+        raise ValueError(f"alpha_bounds must reach above {LOWEST_ORDER}, not {bounds}")
     return float(pair[0]), float(pair[1])
 
 

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .data import Array, Data, read_alpha_bounds, read_data
-from .order_models import Fitter, Normalisation, roughness
+from .data import LOWEST_ORDER, Array, Data, read_alpha_bounds, read_data
+from .order_models import SMOOTH, Fitter, Normalisation, noise_profile, roughness
 from .order_search import NEXT_TO_NOTHING, Search
-from .simulation import LOWEST_ORDER
 
 MOST_STATES, FEWEST_SAMPLES = 4, 8
 _MOST_TRAJECTORIES, _MOST_CUTS = 12, 3
@@ -161,7 +160,8 @@ def _find(
             return None
         return _find(data.part(times=slice(count)), alpha_bounds, shared, noise, cuts + 1)
 
-    search = Search(Fitter(frame.data, alpha_bounds, shared, noise / frame.radius))
+    fitter = Fitter(frame.data, alpha_bounds, shared, noise / frame.radius)
+    search = Search(fitter)
     if is_clean and not cuts and search.stops_at_flawed_start():
         return _finding(search, frame, alpha_bounds)
     may_be_chaotic = data.dim > 1 and search.lost
@@ -171,6 +171,11 @@ def _find(
         if early.is_trusted and (may_be_chaotic or is_sharp or early.is_final):
             return early
     search.deepen()
+    is_noisy = search.best.correlation < SMOOTH and not is_clean
+    if is_noisy and (profile := noise_profile(data.y, search.best.residuals)) is not None:
+        fitter.noise_profile = profile
+        search = Search(fitter)
+        search.deepen()
     found = _finding(search, frame, alpha_bounds)
     if (looks_early or not found.adequate) and (early := from_beginning()) and early.beats(found):
         found = early._replace(is_final=early.is_exact)
@@ -180,7 +185,7 @@ def _find(
 
 
 def _finding(search: Search, frame: Normalisation, alpha_bounds: tuple[float, float]) -> _Finding:
-    best, (low, high) = search.best, alpha_bounds
+    best, (low, high) = search.preferred, alpha_bounds
     alpha, y0 = best.values.alpha, frame.restored(best.values.y0)
     interval = search.interval() if search.moves else np.tile(alpha_bounds, (len(alpha), 1))
     interval[interval[:, 0] <= LOWEST_ORDER, 0] = low  # the search goes no lower, but the order may
@@ -195,7 +200,7 @@ def _doubt(search: Search, interval: Array, allowed_width: float) -> str:
     width = np.ptp(interval, axis=1).max()
     if width > _WIDEST_IDENTIFIED or width >= allowed_width:
         return _AMBIGUOUS
-    if search.best.values.alpha.min() <= LOWEST_ORDER:
+    if search.preferred.values.alpha.min() <= LOWEST_ORDER:
         return "not identified, since the fit runs to order 0, where any curve fits"
     if not (search.best.converged or search.best.misfit.max() < NEXT_TO_NOTHING):
         return "not identified, since the best fit did not converge"

@@ -10,13 +10,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import sampled
 from .._solver.errors import SolverError
-from .data import Array, Data
+from .data import LOWEST_ORDER, Array, Data
 from .least_squares import correlation_length
 from .polynomial import Polynomial, monomials
-from .simulation import LOWEST_ORDER, Fitted, Simulation, Unknowns
+from .simulation import Fitted, Simulation, Unknowns
 
 FINEST_MISFIT = 5e-8  # of the states' range: a closer fit is the solver's error, and no better
 _START_ORDERS = 6
+_CLEAR_EVIDENCE = 12.0  # in units of chi-square
 SMOOTH = 5.0  # residuals that are more correlated than this are the model's own error
 _WHITE = 2.0  # residuals that are less correlated than this are noise
 
@@ -52,6 +53,7 @@ class Candidate:
     correlation: float  # how many neighbouring residuals count as one
     alpha_stderr: Array  # as if they were independent
     converged: bool
+    residuals: Array  # shaped like the data
 
     @property
     def is_exact(self) -> bool:
@@ -98,6 +100,7 @@ class Fitter:
     def __init__(
         self, data: Data, alpha_bounds: tuple[float, float], shared: bool, roughness: Array
     ) -> None:
+        self.noise_profile = np.ones(data.y.shape)  # how the noise varies, round a size of 1
         self._most_noise = 30 * roughness
         self.data, self._alpha_bounds = data, alpha_bounds
         self.inputs = 0 if data.inputs is None else data.inputs.shape[2]
@@ -126,12 +129,16 @@ class Fitter:
         starts = [self._imitation(guide, model) for guide in guides]
         if not (guides and guides[0].leaves_noise):
             starts += self._regressions(model)
-        start = min(starts, key=lambda x: _cost(simulation, x, noise)) if starts[1:] else starts[0]
+        start = (
+            min(starts, key=lambda x: _cost(simulation, x, noise * self.noise_profile))
+            if starts[1:]
+            else starts[0]
+        )
         try:
             fitted = simulation.fit(
                 start,
                 simulation.bounds(start, self._alpha_bounds),
-                weights=1 / noise,
+                weights=1 / (noise * self.noise_profile),
                 tolerance=0.2,
                 max_evaluations=evaluations,
             )
@@ -221,7 +228,14 @@ class Fitter:
         ).any():  # however ragged they look, they are not noise
             correlation = max(correlation, SMOOTH)
         return Candidate(
-            degrees, fitted.values, len(solution.x), misfit, correlation, stderr, solution.converged
+            degrees,
+            fitted.values,
+            len(solution.x),
+            misfit,
+            correlation,
+            stderr,
+            solution.converged,
+            residuals,
         )
 
 
@@ -235,6 +249,20 @@ def roughness(data: Data) -> Array:
     if np.isnan(sizes).all((0, 1)).any():
         return np.full(data.dim, math.inf)
     return np.nanquantile(sizes, 0.7, (0, 1))
+
+
+def noise_profile(y: Array, residuals: Array) -> Array | None:
+    """Each value's relative noise, if the residuals show that part of it is proportional to y."""
+    shares = np.array([0, 0.5, 0.9, 0.99, 0.999])[:, None, None, None]
+    squares = np.nan_to_num(y / np.nanmax(np.abs(y), (0, 1)).clip(1e-300)) ** 2
+    variances = 1 - shares + shares * squares / squares.mean((0, 1)).clip(1e-300)
+    seen = ~np.isnan(y)
+    level = np.nanmean(residuals**2 / variances, (1, 2)) + FINEST_MISFIT**2
+    deviance = (np.log(variances) * seen).sum((1, 2)) + seen.sum((0, 1)) * np.log(level)
+    deviance[1:] += _CLEAR_EVIDENCE
+    if not (best := deviance.argmin(0)).any():
+        return None
+    return np.sqrt(np.take_along_axis(variances, best[None, None, None], 0)[0])
 
 
 def misfit_of(residuals: Array) -> Array:

@@ -34,7 +34,7 @@ class Search:
         self._tried: set[Degrees] = set()
         self._finished: set[Degrees] = set()
         self.candidates: list[Candidate] = []
-        self._spread = misfit_of(self.data.y - np.nanmean(self.data.y, 1, keepdims=True))
+        self._spread = _spread(self.data.y, fitter.noise_profile)
         self._try(Degrees())
         for degrees in _FIRST:
             if degrees.states == 1 or self.data.dim == 1 or not self.adequate:
@@ -76,6 +76,20 @@ class Search:
     @property
     def best(self) -> Candidate:
         return self.candidates[self._scores().argmin()]
+
+    @property
+    def preferred(self) -> Candidate:
+        """The best model, unless a plausible one depends on the states alone or on time alone.
+
+        Along one curve, terms in both nearly cancel, and can mimic a change of the order.
+        """
+        if self.best.is_exact or not self.best.leaves_noise:
+            return self.best
+        is_mixed = [
+            c.degrees.states > 0 and c.degrees.time + c.degrees.drift > 0 for c in self.candidates
+        ]
+        handicap = math.log(self._independent) * np.array(is_mixed)
+        return self.candidates[(self._scores() + handicap).argmin()]
 
     @property
     def adequate(self) -> bool:
@@ -193,6 +207,13 @@ class Search:
             guides = [inner] if inner is ranked[0] else [inner, ranked[0]]
             noise = np.maximum(ranked[0].misfit / ranked[0].misfit.max(), 1e-2)
         return self._fitter.fit(degrees, guides, noise, evaluations)
+
+
+def _spread(y: Array, profile: Array) -> Array:
+    """The misfit of the best constant for each trajectory."""
+    weights = ~np.isnan(y) / profile**2
+    level = np.nansum(y * weights, 1, keepdims=True) / weights.sum(1, keepdims=True)
+    return misfit_of((y - level) / profile)
 
 
 def _student_quantile(freedom: float) -> float:

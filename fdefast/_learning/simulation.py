@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._solver.sensitivity import MakeF, Sensitivity, Trajectory
-from .data import Array, Data
+from .data import LOWEST_ORDER, Array, Data
 from .least_squares import Solution, least_squares
 
-LOWEST_ORDER = 0.02  # stands in for a bound of 0, where there is no equation left
 _MOST_JACOBIAN_ENTRIES = 10**8
 
 
