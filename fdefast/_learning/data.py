@@ -145,7 +145,7 @@ def float_array(name: str, value: Any) -> Array:
         if hasattr(value, "to_numpy") and kinds == "O":
             value = value.astype("Float64").to_numpy(np.float64, na_value=np.nan)
         if np.ma.isMaskedArray(value):
-            value = value.astype(np.float64).filled(np.nan)
+            value = np.ma.filled(value.astype(np.float64), np.nan)
         return np.array(value, dtype=np.float64, order="C")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None

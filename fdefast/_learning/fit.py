@@ -193,7 +193,7 @@ class _Descents:
                 break
         if best is None:
             message = f"f cannot be solved at the starting params and alpha: {failure}"
-            raise SolverError(message, failure and failure.time) from None
+            raise SolverError(message, failure.time if failure else None) from None
         return self._reweighted(best) if self._estimates_noise else best
 
     def _starts(self, start: Unknowns) -> Iterator[Unknowns]:
@@ -225,7 +225,7 @@ class _Descents:
 
     def _is_settled(self, fitted: Fitted) -> bool:
         residuals = self._simulation.weighted_residuals(fitted)
-        size = np.nanmax(np.abs(residuals) / self._weights / self._data.scale)
+        size = float(np.nanmax(np.abs(residuals) / self._weights / self._data.scale))
         return fitted.solution.converged and (
             size < _EXACT or correlation_length(residuals) < _WHITE
         )

@@ -113,7 +113,7 @@ def least_squares(
                     if again and again[0] @ again[0] < found[0] @ found[0]:
                         trial, found = second, again
             if found and (drop := cost - found[0] @ found[0]) > 0:
-                agreement = min(drop / max(promised, 1e-300), 1.0)
+                agreement = min(float(drop) / max(promised, 1e-300), 1.0)
                 damping *= max(0.1, 1 - (2 * agreement - 1) ** 3)
                 point, (residual, jacobian) = trial, found
                 break
@@ -154,7 +154,7 @@ class _LinearModel:
         low: Array,
         high: Array,
     ) -> None:
-        triangle = np.linalg.qr(np.column_stack([jacobian, residual]), mode="r")
+        triangle = np.asarray(np.linalg.qr(np.column_stack([jacobian, residual]), mode="r"))
         self._matrix, self._offset = triangle[:, :-1] / lengths, triangle[:, -1]
         self._point, self._lengths, self._low, self._high = point, lengths, low, high
         slope = self._offset @ self._matrix

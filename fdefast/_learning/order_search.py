@@ -19,7 +19,11 @@ _MOST_MODELS, _MOST_UNKNOWNS = 45, 160
 _WORTH_EXPANDING = 4.0  # units of BIC above the best
 NEXT_TO_NOTHING = 1e-5  # of the states' range
 _HIDDEN_ERROR = 3.0  # times the smooth misfit that is seen
-_CLOSE, _TRUE_GAIN = 2e-3, 5.0
+_CLOSE = 2e-3  # of the states' range
+_TRUE_GAIN = 5.0  # the least factor by which terms that are really there lower a close misfit
+# A curved f is seldom a polynomial, and powers that the noise hides still shift the order. So the
+# models with one and two more powers always get these shares of their intervals.
+_HIGHER_POWERS = {1: 1.0, 2: 0.75}
 _FEWEST_INDEPENDENT = 8
 _EVALUATIONS, _FURTHER_EVALUATIONS = 20, 100  # for any model, and for a contender that needs them
 
@@ -111,6 +115,7 @@ class Search:
     def interval(self) -> Array:
         """(orders, 2): every order at which some model's BIC is within reach of the best."""
         best, scores, penalty = self.best, self._scores(), math.log(self._independent)
+        is_curved = self.data.dim == 1 and best.degrees.states > 1 and not best.is_exact
         ends = []
         if best.is_exact or best.correlation >= SMOOTH:
             # The fit has absorbed more error than it shows, and that may all be in the order.
@@ -121,8 +126,10 @@ class Search:
             if steps.min() == 0 and steps.sum() == 1:
                 # With several states one more degree is many terms, of which few may be needed.
                 score -= (candidate.unknowns - best.unknowns - 1) * max(penalty - 2, 0)
-            if score < self._reach:
-                share = min(1, math.sqrt(self._reach - score) / 1.96)
+            share = min(1, math.sqrt(max(self._reach - score, 0)) / 1.96)
+            if is_curved and not steps[1:].any():
+                share = max(share, _HIGHER_POWERS.get(steps[0], 0))
+            if share:
                 quantile = _student_quantile(max(self._independent - candidate.unknowns, 3))
                 # Correlated residuals are fewer independent ones, and fix the order less well.
                 stderr = candidate.alpha_stderr * math.sqrt(self._count / self._independent)

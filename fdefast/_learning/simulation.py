@@ -88,7 +88,7 @@ class Simulation:
             wanted = run.jacobian[seen][:, free[places]]
             jacobian[rows, column_of[places[free[places]]]] = wanted * scale[:, None]
             for state in np.flatnonzero(free[own + at.y0.size] & (at.alpha > 1)):
-                slope = self._slope_effect(at, row, state, run.y)
+                slope = self._slope_effect(at, row, int(state), run.y)
                 jacobian[rows, column_of[own[state] + at.y0.size]] = slope[seen] * scale
         return residual, jacobian
 
