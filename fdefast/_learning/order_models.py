@@ -30,6 +30,11 @@ class Degrees(NamedTuple):
     drift: int = 0  # in time, of the coefficients of the linear terms
     inputs: int = 0  # the total degree of the terms that hold an input
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it depends on both the states and time."""
+        return self.states > 0 and self.time + self.drift > 0
+
     def exponents(self, dim: int, inputs: int) -> list[tuple[int, ...]]:
         def term(*factors: int) -> tuple[int, ...]:
             return tuple(factors.count(variable) for variable in range(dim + inputs + 1))

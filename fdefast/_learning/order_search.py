@@ -89,9 +89,7 @@ class Search:
         """
         if self.best.is_exact or not self.best.leaves_noise:
             return self.best
-        is_mixed = [
-            c.degrees.states > 0 and c.degrees.time + c.degrees.drift > 0 for c in self.candidates
-        ]
+        is_mixed = [candidate.degrees.is_mixed for candidate in self.candidates]
         handicap = math.log(self._independent) * np.array(is_mixed)
         return self.candidates[(self._scores() + handicap).argmin()]
 
@@ -229,7 +227,11 @@ def _student_quantile(freedom: float) -> float:
 
 
 def _neighbours(degrees: Degrees, far: bool) -> Iterator[Degrees]:
-    """Far steps get past a power that symmetry rules out."""
+    """Far steps get past a power that symmetry rules out, and from mixed models to unmixed."""
+    size = degrees.states + degrees.time + degrees.drift
+    if far and degrees.is_mixed and size < 6:
+        for n in (size, size + 1):
+            yield from (Degrees(n, 0, 0, degrees.inputs), Degrees(0, n, 0, degrees.inputs))
     steps = (-1, Degrees._fields), (1, Degrees._fields), (2, ("states", "time") if far else ())
     for step, names in steps:
         for name in names:
