@@ -76,6 +76,7 @@ class Sensitivity:
         u, rtol, atol, breakpoints: As for `solve`. The Jacobian is good to a few times `rtol`.
     """
 
+    @torch.inference_mode(False)  # which turns gradients on, too
     def __init__(
         self,
         make_f: MakeF,
@@ -115,6 +116,7 @@ class Sensitivity:
     def compiled(self) -> bool:
         return self._compiled is not None
 
+    @torch.inference_mode(False)
     def __call__(
         self,
         parameters: ArrayLike,
@@ -194,9 +196,11 @@ class Sensitivity:
             return None
         slopes = np.zeros((len(pool), len(values)))
         if with_slopes and pool.requires_grad:
-            seeds = torch.eye(len(pool), dtype=pool.dtype, device="cpu")
             for place in executable.learnt_mask.nonzero().ravel().tolist():
-                slopes[place] = pull_back([pool], [self._leaf], [seeds[place]])[0].numpy()
+                # Without a seed, since torch imports SymPy to check one, which takes half a second.
+                slopes[place] = torch.autograd.grad(
+                    pool[place], self._leaf, retain_graph=True, materialize_grads=True
+                )[0].numpy()
         sources = np.vstack([slopes, slopes[executable.backward.learnt_places[0].numpy()]])
         links = np.column_stack([*sources.nonzero(), sources[sources != 0]])
         numbers = pool.detach().numpy()
