@@ -4,13 +4,13 @@ A flexible right-hand side can fit one curve at any order, but only at the true 
 So small polynomials are fitted by simulation, each with its own order, and BIC chooses among them.
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .data import LOWEST_ORDER, Array, Data, read_alpha_bounds, read_data
+from .order_estimate import OrderEstimate
 from .order_models import SMOOTH, Fitter, Normalisation, noise_profile, roughness
 from .order_search import NEXT_TO_NOTHING, Search
 
@@ -19,32 +19,6 @@ _MOST_TRAJECTORIES, _MOST_CUTS = 12, 3
 _WIDEST_IDENTIFIED, _WIDEST_SHARP = 0.4, 0.004
 _FEWEST_IN_A_PART, _FEWEST_IN_A_CLEAN_PART = 40, 16
 _AMBIGUOUS = "not identified, since very different orders fit the data as well"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class OrderEstimate:
-    """What `estimate_order` found.
-
-    Attributes:
-        alpha: The order of the best model; with `shared=False` an array, one for each state.
-        interval: The 95 % interval (low, high); with `shared=False` an array of shape (dim, 2).
-        identified: False where the data do not settle the order. Then do not rely on `alpha`.
-        adequate: Whether the best model leaves only noise. If not, the interval is widened for it.
-        y0: The state at `t0`, shaped like one time of `y`.
-        message: The verdict in words.
-    """
-
-    alpha: Any
-    interval: Any
-    identified: bool
-    adequate: bool
-    y0: Array
-    message: str
-
-    def __str__(self) -> str:
-        pairs = zip(np.atleast_1d(self.alpha), np.reshape(self.interval, (-1, 2)), strict=True)
-        orders = "; ".join(f"{a:.4f} (95 %: {low:.4f} to {high:.4f})" for a, (low, high) in pairs)
-        return f"order {orders}: {self.message}"
 
 
 def estimate_order(
@@ -103,6 +77,8 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
         finding.adequate,
         data.one_time(start),
         message,
+        alpha_bounds,
+        data,
     )
 
 
