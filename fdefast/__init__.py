@@ -1,6 +1,10 @@
 """Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""
 
 from . import compat, datasets, sampled, spectral
+from ._learning.history import History
+from ._learning.mlp import MLP
+from ._learning.model import NeuralFDE
+from ._learning.training import train
 from ._operators.functions import caputo, integral, riemann_liouville
 from ._operators.gauss_jacobi import gauss_jacobi
 from ._operators.mittag_leffler import mittag_leffler
@@ -9,6 +13,9 @@ from ._solver.path import last_path
 from ._solver.solve import solve
 
 __all__ = [
+    "MLP",
+    "History",
+    "NeuralFDE",
     "SolverError",
     "caputo",
     "compat",
@@ -21,4 +28,5 @@ __all__ = [
     "sampled",
     "solve",
     "spectral",
+    "train",
 ]

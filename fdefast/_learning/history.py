@@ -1,0 +1,98 @@
+"""What happened in a training run."""
+
+import dataclasses
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from .order import OrderEstimate
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class History:
+    """The first four lists have an entry for each epoch, taken before its step on the whole data.
+
+    Attributes:
+        loss: The mean squared error.
+        alpha: The order: a number, a list for an order per component, or a network's values at the
+            start, the middle and the end of the data.
+        alpha_grad: The loss's gradient in the order, before any clipping; for a network, its norm.
+            It is 0 for an order that is not learnt.
+        stage: "pretrain", "joint", "clip", or, with the order held, "weights" and then "refine".
+        notes: What `train` decided, and why.
+        solver: The steps of the last epoch.
+        estimate: What `estimate_order` found, under "identify".
+        y0: The initial state that was trained from, (batch, dim): predict from this one.
+        stopped: "interrupted" or "diverged" if the run ended early, else None.
+    """
+
+    strategy: str
+    y0: torch.Tensor
+    loss: list[float] = dataclasses.field(default_factory=list)
+    alpha: list[Any] = dataclasses.field(default_factory=list)
+    alpha_grad: list[Any] = dataclasses.field(default_factory=list)
+    stage: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    solver: str = ""
+    estimate: "OrderEstimate | None" = None
+    stopped: str | None = None
+
+    def add(self, loss: float, alpha: Any, alpha_grad: Any, stage: str, solver: str) -> None:
+        self.alpha.append(alpha)
+        self.alpha_grad.append(alpha_grad)
+        self.stage.append(stage)
+        self.loss.append(loss)
+        self.solver = solver
+
+    def __len__(self) -> int:
+        return len(self.loss)
+
+    def __repr__(self) -> str:
+        summary = f"{len(self)} epochs of {self.strategy!r}"
+        if self.loss:
+            summary += (
+                f": loss {self.loss[-1]:.3g}, lowest {min(self.loss):.3g}, "
+                f"alpha {format_order(self.alpha[-1])}; solver: {self.solver}"
+            )
+        return "\n".join([summary, *self.notes])
+
+    def plot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        axes: Any = None,
+        label: str | None = None,
+    ) -> "Figure":
+        """Draws the loss, the order and its gradient, and saves them to `path` if there is one.
+
+        To compare runs, draw each on the same three `axes` with its own `label`.
+        """
+        if axes is None:
+            from matplotlib import figure, pyplot
+
+            make = pyplot.figure if path is None else figure.Figure  # only pyplot's can be shown
+            axes = make(figsize=(12, 3.5), layout="constrained").subplots(1, 3)
+        curves = {"loss": self.loss, "order": self.alpha, "gradient in the order": self.alpha_grad}
+        for axis, (title, values) in zip(axes, curves.items(), strict=True):
+            columns = np.reshape(values, (len(self), -1)) if values else []
+            line, *_ = axis.plot(columns, linewidth=1)
+            line.set_label(label)
+            if switch := self.stage.count("pretrain"):
+                axis.axvline(switch, color=line.get_color(), linestyle=":", linewidth=1)
+            axis.set(xlabel="epoch", title=title)
+        if any(self.loss):
+            axes[0].set_yscale("log")
+        if label:
+            axes[0].legend()
+        if path is not None:
+            axes[0].figure.savefig(path, dpi=120)
+        return axes[0].figure
+
+
+def format_order(alpha: Any) -> str:
+    return " ".join(f"{value:.4f}" for value in np.ravel(alpha)[:4]) + " ..." * (np.size(alpha) > 4)
