@@ -4,6 +4,7 @@ from . import compat, datasets, sampled, spectral
 from ._learning.history import History
 from ._learning.mlp import MLP
 from ._learning.model import NeuralFDE
+from ._learning.order import OrderEstimate, estimate_order
 from ._learning.training import train
 from ._operators.functions import caputo, integral, riemann_liouville
 from ._operators.gauss_jacobi import gauss_jacobi
@@ -16,10 +17,12 @@ __all__ = [
     "MLP",
     "History",
     "NeuralFDE",
+    "OrderEstimate",
     "SolverError",
     "caputo",
     "compat",
     "datasets",
+    "estimate_order",
     "gauss_jacobi",
     "integral",
     "last_path",
