@@ -38,11 +38,13 @@ class Track {
     for (size_t c = 0; c < n; ++c) peak[c] = std::abs(states[c] = start[c]);
   }
 
-  // Sets `known`, and a guess at K, for the panel that the scheme is prepared for.
-  void open(const Panel& panel) {
+  // Sets `known`, and a guess at K, for the panel that the scheme is prepared for. `added` is a
+  // stage array to add to the history, or null.
+  void open(const Panel& panel, const double* added) {
     const Nodes& nodes = scheme.method.nodes;
     const bool differential = scheme.method.differential;
     modes_.read(history_.data());
+    for (size_t i = 0; added && i < history_.size(); ++i) history_[i] += added[i];
     for (int i = 0; i < s; ++i) {
       const double t = panel.start + panel.h * nodes.at[i];
       const bool repeats = differential || nodes.at[i] == 0;
@@ -62,7 +64,7 @@ class Track {
   }
 
   // The largest ratio of a column's error to its tolerance. The error is read off the last Legendre
-  // coefficients of the states, and off `extra`, a stage array, where there is one. `relief` scales
+  // coefficients of the states, and off `extra` where there is one. `relief` scales
   // it, for each order.
   double error(double rtol, const double* extra, const Vector& relief) {
     const double* tails = scheme.method.nodes.tails;
@@ -77,8 +79,7 @@ class Track {
       }
       // The last coefficient alone may be small by chance.
       Wide error = greater(math::abs(last), 0.1 * math::abs(before));
-      for (int i = 0; extra && i < s; ++i)
-        error = greater(error, math::abs(load(extra + i * n + c)));
+      if (extra) error = greater(error, kRoughShare * load(extra + c));
       // A column that leaves zero looks alike at every scale, so its first fair attempt sets one.
       const Wide old = load(&peak[c]);
       store(&peak[c], select((old == 0) & (error < 0.25 * most), 0.25 * most, old));
@@ -114,6 +115,8 @@ class Track {
   }
 
  private:
+  static constexpr double kRoughShare = 0.7;
+
   const double* density() {
     if (!scheme.method.differential) return k.data();
     density_.resize(k.size());

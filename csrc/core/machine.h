@@ -71,7 +71,7 @@ struct Machine {
   double* gradients;
 
   // `waiting` evaluations are in the stash already; it should alternate between even and odd even
-  // where there is none. Begins and ends with a barrier.
+  // where there is none. If negative, outer products are left out. Begins and ends with a barrier.
   FDE_OUTLINE_ON_CPU static void run(const Machine& self, const Team& team, int waiting) {
     const Instruction* next = reinterpret_cast<const Instruction*>(self.code);
     team.sync();
@@ -143,6 +143,7 @@ struct Machine {
       case Op::kLinear:
         return tile == 1 ? linear_of_one(team, in, waiting & 1) : linear(team, in);
       case Op::kOuter:
+        if (waiting < 0) return;
         if (in.lanes) return outer_by_lanes(team, in);
 
         put_aside(team, stash + in.table, in.stride, registers + in.a, in.size, in.groups, waiting);

@@ -14,17 +14,19 @@ from typing import Any
 
 import torch
 
+from .._arguments import can_read
 from .._kernels.collocation import PANEL_NUMBERS, TIMES, Arrays, attach, run
 from .._kernels.compiled_loop import Recorded
 from .._kernels.native import empty
+from .._kernels.ops import is_transformed
 from .._kernels.program import Executable, Wanted
 from .._kernels.scheme import Steps
 from .._recording import Recorder
 from .callbacks import Callbacks, nudge, orders_at, refuse_random
-from .fixed_step import Progress, is_transformed, progress_bar
+from .fixed_step import Progress, progress_bar
 from .path import note_path
 from .plan import Control, Plan
-from .problem import Problem, can_read
+from .problem import Problem
 
 Order = Callable[..., Any] | None
 WITHOUT_TAPE = 1 << 60  # so many evaluations that a reverse program works out f's values again
@@ -109,7 +111,7 @@ class _Solver:
         self.y0 = problem.y0.cpu()
         self.dy0 = None if problem.dy0 is None else problem.dy0.cpu()
         self.callbacks = Callbacks(plan, order, called=recorded is None)
-        orders = alpha.detach().expand(self.y0.shape).contiguous()
+        orders = alpha.detach().expand(self.y0.shape).clone(memory_format=torch.contiguous_format)
         self.shared = plan.arguments | self.callbacks.arguments
         self.shared.update(alpha=orders, callback=self.callbacks)
         self.inputs: torch.Tensor | None = None
@@ -121,19 +123,23 @@ class _Solver:
     def solve(self, f_needs_gradient: bool, report: Progress) -> torch.Tensor:
         plan, y0 = self.plan, self.y0
         of_f = f_needs_gradient or any(map(_needs_gradient, (plan.samples, *self.tensors)))
-        of_order = _needs_gradient(self.alpha) or (bool(self.order) and torch.is_grad_enabled())
+        orders = self.alpha
+        if self.order:
+            orders = orders_at(self.order, torch.tensor([plan.t0] * 2), plan.problem.y0)
+        of_order = _needs_gradient(orders)
         of_start = _needs_gradient(y0) or _needs_gradient(self.dy0)
         differentiates = of_f or of_order or of_start
-        arguments, pool = {}, None
+        arguments: dict[str, Any] = {"order_nudge": 0.0}
+        pool = None
         if self.recorded:
             learnt = tuple(map(_needs_gradient, self.tensors))
             wanted = Wanted(False, _needs_gradient(self.inputs), learnt) if differentiates else None
             self.executable: Executable = self.recorded.program.executable(y0, wanted, WITHOUT_TAPE)
             with torch.no_grad():
                 pool = self.executable.pool(self.tensors, self.recorded.numbers, y0)
-            arguments = self.executable.forward.arguments(pool) | {"inputs": self.inputs}
-        if (of_f or of_start) and isinstance(plan.how, Control):
-            arguments |= self._twin(pool)
+            arguments |= self.executable.forward.arguments(pool) | {"inputs": self.inputs}
+        if differentiates and isinstance(plan.how, Control):
+            arguments |= self._twin(pool, of_order)
         states = empty((len(y0), plan.problem.times.shape[1], *y0.shape[1:]), y0)
         made = run(
             "collocation_solve",
@@ -148,14 +154,13 @@ class _Solver:
             **self.shared,
             **arguments,
         )
-        saw_gradient = self.callbacks.saw_gradient and torch.is_grad_enabled()
-        if saw_gradient and not differentiates:  # f reached its parameters on a later branch
+        if differentiates:
+            return self._attach(states, made, pool, of_order)
+        if self.callbacks.saw_gradient and torch.is_grad_enabled():  # on a later branch of f
             return self.solve(True, report)
-        if not (of_f or of_start or saw_gradient or _needs_gradient(self.alpha)):
-            return states
-        return self._attach(states, made, pool, of_order)
+        return states
 
-    def _twin(self, pool: torch.Tensor | None) -> dict[str, Any]:
+    def _twin(self, pool: torch.Tensor | None, of_order: bool) -> dict[str, Any]:
         """The arguments for a nudged solve, whose difference the steps must resolve too."""
         plan = self.plan
         # Just large enough for the difference to stand above rounding by the tolerance.
@@ -168,12 +173,13 @@ class _Solver:
         samples = self.inputs if self.recorded else plan.samples
         if samples is not None and _needs_gradient(samples):
             samples = samples.detach() + nudge(samples, share)
+        arguments = {"nudges": nudges, "order_nudge": share * of_order}
         if pool is None:
             self.callbacks.prepare_nudged(share, samples)
-            return {"nudges": nudges}
+            return arguments
         moved = pool.addcmul(nudge(pool, share), self.executable.learnt_mask)
         program = self.executable.forward.arguments(moved, second=True)
-        return {"nudges": nudges, "second_inputs": samples, **program}
+        return arguments | program | {"second_inputs": samples}
 
     def _attach(
         self, states: torch.Tensor, made: Arrays, pool: torch.Tensor | None, of_order: bool
@@ -183,22 +189,24 @@ class _Solver:
         if self.order:
             times = panels[:, TIMES : TIMES + self.plan.stages].flatten()
             orders = orders_at(self.order, times, self.plan.problem.y0)
+            if _needs_gradient(orders) and not of_order:
+                raise ValueError("alpha(t) must use the tensors that need a gradient at every t")
         if self.recorded:
             sources = [self.inputs, *self.tensors]
         else:
             sources = [self.callbacks.evaluate_with_graph(panels, made["tape"])]
         slopes = made["order_slopes"] if of_order else None
-        kept = [made["starts"], panels, made["tape"], slopes, pool]
+        kept = [made["starts"], panels, made["tape"], slopes, pool, self.inputs]
         return attach(states, kept, self._retreat, [self.y0, self.dy0, orders, *sources])
 
     def _retreat(
         self, gradient: torch.Tensor, kept: Sequence[torch.Tensor]
     ) -> list[torch.Tensor | None]:
-        starts, panels, tape, slopes, pool = kept
+        starts, panels, tape, slopes, pool, samples = kept
         shape, arguments = self.y0.shape, {}
         if self.recorded:
             arguments = self.executable.backward.arguments(pool)
-            arguments.update(inputs=self.inputs, gradient_count=len(pool))
+            arguments.update(inputs=samples, gradient_count=len(pool))
         else:
             self.callbacks.seeds = torch.empty_like(tape).view(-1, *shape)
         made = run(
