@@ -31,8 +31,8 @@ NETWORKS = {
     3: ([1, 128, 128, 1], ["elu", "tanh"]),
     4: ([1, 64, 64, 1], "relu"),
 }
-# By case and true order (in case 2, initial order): the paper's means of the training loss, the test
-# error and the learnt order, each for its three strategies. Tables 2 to 8, 10 to 12 and 14 to 16.
+# By case and true order (in case 2, initial order): the paper's means of the training loss, the
+# test error and the learnt order, each for its three strategies. Tables 2-8, 10-12 and 14-16.
 PAPER = {
     (1, 0.4): ((9e-5, 1.2e-4, 8e-5), (1.6e-4, 1.4e-4, 1.5e-4), (0.6005, 0.7919, 0.5502)),
     (1, 0.5): ((3e-5, 1.3e-4, 1e-4), (4e-5, 1.7e-4, 2.1e-4), (0.6896, 0.8326, 0.4724)),

@@ -19,7 +19,7 @@ def run(plot: pathlib.Path) -> None:
     case = case_study(1, _ORDER, noise=_NOISE)
     print(
         f"Data: {len(case.t)} samples of D^{_ORDER} y = -y, with {_NOISE:.0%} noise.\n"
-        "The model is told y(0) alone: its right-hand side is a network, and its order starts at 0.99."
+        "The model is told y(0) alone: its f is a network, and its order starts at 0.99."
     )
     with torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -22,8 +22,8 @@ _RightHandSide = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 class CaseStudy:
     """Samples of the solution of D^alpha y = f(t, y), y(0) = y0.
 
-    `t` and `y` are the training set, with its noise. `t_test` and `y_test` reach further in time and
-    are exact. All four are 1-D, and `y0` is (1,).
+    `t` and `y` are the training set, with its noise. `t_test` and `y_test` reach further in time
+    and are exact. All four are 1-D, and `y0` is (1,).
     """
 
     alpha: float
@@ -84,7 +84,7 @@ def case_study(
     3. Diethelm's nonlinear equation, y = (3/2 t^(alpha/2) - t^4)^2.
     4. D^alpha y = y from 1.
 
-    `noise` is the standard deviation of the Gaussian noise on `y`, as a share of that of `y` itself.
+    `noise` is the standard deviation of the Gaussian noise on `y`, as a share of that of `y`.
     """
     if number not in _CASES:
         raise ValueError(f"number must be one of {list(_CASES)}, not {number!r}")

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._arguments import positive_number
 from .._solver.errors import SolverError
-from .._solver.problem import positive_number
 from .data import Array, Data, float_array, read_data
 from .history import History, format_order
 from .loop import Loop, Settings
@@ -45,7 +45,7 @@ def train(
 ) -> History:
     """Trains a NeuralFDE in place on the mean squared error of its trajectories.
 
-    Ctrl-C or a diverged step ends the run with a warning, and with the model at its last good state.
+    Ctrl-C or a diverged step ends the run with a warning, and the model at its last good state.
 
     Args:
         model: A NeuralFDE, bare or inside DistributedDataParallel or torch.compile.
