@@ -49,17 +49,20 @@ class Loop:
         self._weights = [p for p in self._learnt if p not in of_order]
         self._state = [tensor.detach() for tensor in (*every, *model.buffers())]
         self._good = [tensor.clone() for tensor in self._state]
-        self._good_loss = math.inf  # a state is good if its loss is at most this
+        self._good_loss = math.inf  # a state is good if it is no worse than the first, or the best
+        self.has_begun = False
         self._keeps_best = history.strategy == "identify"
 
     def epochs(self, stage: str) -> Iterator[None]:
         """Yields after each epoch, and leaves the model at the state to keep."""
         history, settings = self._history, self._settings
-        refining = None
+        self._objective.choose_steps()
+        self._good_loss = first = self._gradient()
+        self.has_begun, refining = True, None
         while (epoch := len(history)) < settings.epochs:
             if stage == "weights" and epoch == (settings.epochs + 3) // 4 and self._can_refine():
                 stage = "refine"
-            is_due = epoch % max(settings.epochs // _STEP_CHECKS, 20) == 0
+            is_due = epoch and epoch % max(settings.epochs // _STEP_CHECKS, 20) == 0
             if is_due and self._steps_changed():
                 refining = None
             if stage != "refine":
@@ -74,10 +77,17 @@ class Loop:
             if stage == "pretrain" and previous - loss <= settings.threshold:
                 stage = "joint"
             yield
-        if history.loss:  # no epoch has seen the state that the last step led to
-            loss = self._gradient()
-            if not self._keep_if_good(loss) and not self._keeps_best:
-                raise SolverError(f"the loss has grown from {history.loss[0]:.3g} to {loss:.3g}")
+        self._finish(first)
+
+    def _finish(self, first_loss: float) -> None:
+        """Judges the state that the last step led to, which no epoch has seen."""
+        loss = self._gradient()
+        if not self._keeps_best:
+            # Any run may end a little above its start, but not far above and worse than a constant.
+            self._good_loss = max(10 * first_loss, self._objective.spread.square().mean().item())
+            if loss > self._good_loss:
+                raise SolverError(f"the loss has grown from {first_loss:.3g} to {loss:.3g}")
+        self._keep_if_good(loss)
         self.restore()
 
     def restore(self) -> None:
@@ -176,6 +186,4 @@ class Loop:
         torch._foreach_copy_(self._good, self._state)  # one call, which Ctrl-C cannot split
         if self._keeps_best:
             self._good_loss = loss
-        elif self._good_loss == math.inf:
-            self._good_loss = 10 * max(loss, self._objective.spread.square().mean().item())
         return True

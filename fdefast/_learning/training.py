@@ -104,7 +104,7 @@ def train(
             _run(loop.epochs(stage), history, epochs, callback, progress and not workers.rank)
     except BaseException as error:
         loop.restore()
-        diverged = isinstance(error, SolverError) and bool(history.loss)
+        diverged = isinstance(error, SolverError) and loop.has_begun
         if not diverged and not isinstance(error, KeyboardInterrupt):
             raise
         history.stopped = "diverged" if diverged else "interrupted"
