@@ -12,7 +12,7 @@ from ._learning.training import train
 from ._solver.path import last_path
 from .datasets import CaseStudy, case_study
 
-_ORDER, _NOISE = 0.6, 0.01
+_ORDER, _NOISE = 0.6, 0.03
 
 
 def run(plot: pathlib.Path) -> None:

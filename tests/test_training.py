@@ -246,7 +246,7 @@ def test_a_diverged_step_leaves_the_last_good_state(epochs):
 
 
 def test_a_model_that_cannot_be_solved_at_the_start_raises():
-    with pytest.raises(fdefast.SolverError):
+    with pytest.raises(fdefast.SolverError, match="before any training"):
         quietly(NeuralFDE(lambda t, y: y * y, 0.7), np.arange(10.0), np.ones(10), strategy="joint")
 
 

@@ -79,8 +79,7 @@ class History:
             axes = make(figsize=(12, 3.5), layout="constrained").subplots(1, 3)
         curves = {"loss": self.loss, "order": self.alpha, "gradient in the order": self.alpha_grad}
         for axis, (title, values) in zip(axes, curves.items(), strict=True):
-            columns = np.reshape(values, (len(self), -1)) if values else []
-            line, *_ = axis.plot(columns, linewidth=1)
+            line, *_ = axis.plot([np.ravel(value) for value in values], linewidth=1)
             line.set_label(label)
             if switch := self.stage.count("pretrain"):
                 axis.axvline(switch, color=line.get_color(), linestyle=":", linewidth=1)

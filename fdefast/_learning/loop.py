@@ -4,6 +4,7 @@ The algorithms are those of "Methodologies for Improved Optimisation of the Deri
 Neural Network Parameters in Neural FDE Models".
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._solver.errors import SolverError
+from .adam import Adam
 from .history import History
 from .lbfgs import descend
 from .objective import Objective
@@ -34,7 +36,7 @@ class Loop:
     def __init__(
         self,
         objective: Objective,
-        optimizers: Sequence[Optimizer],
+        optimizers: Sequence[Optimizer | Adam],
         history: History,
         settings: Settings,
     ) -> None:
@@ -98,9 +100,10 @@ class Loop:
     def _epoch(self, stage: str) -> None:
         if stage == "pretrain" and self._weights:
             # Algorithm 2: the weights learn from one time after another, then the order from all.
-            for index, count in enumerate(self._objective.counts):
-                if index and count:
-                    self._step(functools.partial(self._gradient, index), self._order)
+            with _frozen(self._order):
+                for index, count in enumerate(self._objective.counts):
+                    if index and count:
+                        self._step(functools.partial(self._gradient, index), self._order)
         epoch = len(self._history)
 
         def evaluate() -> float:
@@ -113,6 +116,8 @@ class Loop:
             return loss
 
         self._step(evaluate, {"pretrain": self._weights, "weights": self._order}.get(stage, []))
+        if self._order and isinstance(order := self._model.order, Tensor):
+            order.detach().clamp_(*self._model.alpha_bounds)
 
     def _step(self, evaluate: Callable[[], float], held: Sequence[Tensor]) -> None:
         def closure() -> float:
@@ -124,8 +129,6 @@ class Loop:
         self._optimizer.step(closure)
         for optimizer in self._others:
             optimizer.step()
-        if self._order and isinstance(order := self._model.order, Tensor):
-            order.detach().clamp_(*self._model.alpha_bounds)
 
     def _can_refine(self) -> bool:
         """A line search needs a loss that does not change by itself, as it does with dropout."""
@@ -187,3 +190,15 @@ class Loop:
         if self._keeps_best:
             self._good_loss = loss
         return True
+
+
+@contextlib.contextmanager
+def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Saves working out gradients that nobody will use."""
+    try:
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)

@@ -52,14 +52,14 @@ class MLP(nn.Module):
         self.time, self.inputs = bool(time), inputs
         if sizes[0] != sizes[-1] + self.time + inputs:
             sizes[0] += self.time + inputs
+        self._width = sizes[0]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
 
     def forward(self, t: Tensor, y: Tensor | None = None, u: Tensor | None = None) -> Tensor:
         x = t if y is None else self._joined(t, y, u)
         *hidden, last = self.layers
-        width = (hidden[0] if hidden else last).in_features
-        if x.shape[-1] != width:
-            state = width - self.time - self.inputs
+        if x.shape[-1] != self._width:
+            state = self._width - self.time - self.inputs
             raise ValueError(
                 f"this MLP takes a state of size {state} and {self.inputs} inputs, but got "
                 f"{(t if y is None else y).shape[-1]} and {0 if u is None else u.shape[-1]}"

@@ -60,27 +60,31 @@ class Objective:
             tensor.grad = None
         failure = SolverError("the loss or its gradient is not finite")
         try:
-            loss = self._loss(only_at)
-            if loss.requires_grad:
-                loss.backward()
+            loss = self._backward(only_at)
         except SolverError as error:  # the other processes must hear of it before anyone raises
             failure, loss = error, self._y.new_full((), math.nan)
         except ValueError:  # which is how solve refuses an order or a start of NaN
             if _all_finite(learnt):
                 raise
             loss = self._y.new_full((), math.nan)
-        value = self._workers.total(loss.detach(), learnt).item()
-        gradients = [tensor.grad for tensor in learnt if tensor.grad is not None]
-        if not (math.isfinite(value) and _all_finite(gradients)):
+        loss = self._workers.total(loss, learnt)
+        if not _all_finite([loss, *[tensor.grad for tensor in learnt if tensor.grad is not None]]):
             raise failure
-        return value
+        return loss.item()
 
-    def _loss(self, only_at: int | None) -> Tensor:
+    def _backward(self, only_at: int | None) -> Tensor:
+        """This process's part of the loss. Autograd would spend more on it than on a small solve."""
         if only_at is None:
-            error, count = self._misfit(self._solution(self._steps)), self._count
+            solution, count = self._solution(self._steps), self._count
+            error = self._misfit(solution.detach())
+            slope = error * (2 / count)
         else:
-            last = self._solution(self._steps, only_at + 1)[:, -1]
-            error, count = self._misfit(last, only_at), self.counts[only_at]
+            solution, count = self._solution(self._steps, only_at + 1), self.counts[only_at]
+            error = self._misfit(solution.detach()[:, -1], only_at)
+            slope = torch.zeros_like(solution)
+            torch.mul(error, 2 / count, out=slope[:, -1])
+        if solution.requires_grad:
+            solution.backward(slope)
         error = error.flatten()
         return error.dot(error) / count
 
@@ -128,7 +132,7 @@ class Objective:
 
 
 def _all_finite(tensors: Sequence[Tensor]) -> bool:
-    return not tensors or math.isfinite(torch.nn.utils.get_total_norm(tensors, 1.0).item())
+    return math.isfinite(sum(torch.stack(torch._foreach_norm(list(tensors), 1)).tolist()))
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from .._arguments import positive_number
 from .._solver.errors import SolverError
+from .adam import Adam
 from .data import Array, Data, float_array, read_data
 from .history import History, format_order
 from .loop import Loop, Settings
@@ -104,7 +105,13 @@ def train(
             _run(loop.epochs(stage), history, epochs, callback, progress and not workers.rank)
     except BaseException as error:
         loop.restore()
-        diverged = isinstance(error, SolverError) and loop.has_begun
+        diverged = isinstance(error, SolverError)
+        if diverged and not loop.has_begun:
+            error.add_note(
+                "This is the model before any training. Bring the times, states and inputs to a "
+                "size near 1, or use a bounded activation such as tanh."
+            )
+            raise
         if not diverged and not isinstance(error, KeyboardInterrupt):
             raise
         history.stopped = "diverged" if diverged else "interrupted"
@@ -179,24 +186,23 @@ def _unwrapped(model: Any) -> NeuralFDE:
     raise TypeError(f"model must be a NeuralFDE, not {type(model).__name__}: pass NeuralFDE(f)")
 
 
-def _made(optimizer: Any, model: NeuralFDE, lr: float) -> Optimizer:
+def _made(optimizer: Any, model: NeuralFDE, lr: float) -> Optimizer | Adam:
     if isinstance(optimizer, Optimizer):
         return optimizer
     learnt = [p for p in model.parameters() if p.requires_grad]
     if not learnt:
         raise ValueError("model has nothing to learn: f must be a module, or the order be learnt")
     if optimizer is None:
-        fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in learnt)
-        return torch.optim.Adam(learnt, lr, fused=fused)
+        return Adam(learnt, lr)
     if not callable(optimizer) or not isinstance(made := optimizer(learnt, lr=lr), Optimizer):
         raise TypeError(f"optimizer must be a torch optimiser or its class, not {optimizer!r}")
     return made
 
 
-def _start_optimizer(objective: Objective, lr: float) -> Optimizer:
+def _start_optimizer(objective: Objective, lr: float) -> Adam:
     """Its own, since the user's may take no further parameters, or use other units."""
     objective.start.requires_grad_().register_hook(lambda slope: slope * objective.start_is_open)
-    return torch.optim.Adam([objective.start], min(lr, 0.01) * objective.spread.min().item())
+    return Adam([objective.start], min(lr, 0.01) * objective.spread.min().item())
 
 
 def _initial_slopes(dy0: Any, data: Data, model: NeuralFDE) -> Array | None:
