@@ -65,12 +65,12 @@ class Loop:
             if stage == "weights" and epoch == (settings.epochs + 3) // 4 and self._can_refine():
                 stage = "refine"
             is_due = epoch and epoch % max(settings.epochs // _STEP_CHECKS, 20) == 0
-            if is_due and self._steps_changed():
+            if is_due and self._objective.choose_steps():
                 refining = None
             if stage != "refine":
                 self._epoch(stage)
             elif not self._refine(refining := refining or self._descent()):
-                if not self._steps_changed():
+                if not self._objective.choose_steps():
                     history.notes.append(f"The weights converged after {epoch} epochs.")
                     break
                 refining = None
@@ -143,6 +143,8 @@ class Loop:
                 return math.inf
 
         self.restore()
+        self._objective.choose_steps()
+        self._good_loss = math.inf  # its first trial is the best state, perhaps on other steps
         return descend(self._weights, evaluate)
 
     def _refine(self, descent: Iterator[float]) -> bool:
@@ -156,12 +158,6 @@ class Loop:
             self._history.alpha_grad[-1] = self._history.alpha_grad[-2]
             self.restore()
         return True
-
-    def _steps_changed(self) -> bool:
-        changed = self._objective.choose_steps()
-        if changed and self._keeps_best:
-            self._good_loss = math.inf  # losses on other steps do not compare
-        return changed
 
     def _gradient(self, only_at: int | None = None) -> float:
         try:

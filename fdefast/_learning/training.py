@@ -96,10 +96,9 @@ def train(
     stage = _identify(fde, data, history, workers) if strategy == "identify" else strategy
     if objective.start_is_open.any():
         optimizers.append(_start_optimizer(objective, lr))
-        history.notes.append("There is no sample of every state at t0, so the rest were learnt.")
-    loop = Loop(
-        objective, optimizers, history, Settings(epochs, clip, threshold, optimizer is None)
-    )
+        history.notes.append("Initial values without a sample at t0 were learnt: see history.y0.")
+    settings = Settings(epochs, clip, threshold, refines=optimizer is None)
+    loop = Loop(objective, optimizers, history, settings)
     try:
         with torch.enable_grad():
             _run(loop.epochs(stage), history, epochs, callback, progress and not workers.rank)
@@ -144,9 +143,8 @@ def _identify(model: NeuralFDE, data: Data, history: History, workers: Workers) 
         low, high = np.reshape(found.interval, (-1, 2)).T
         current = float_array("alpha", model.alpha).ravel()
         is_kept = (low <= current) & (current <= high) & (not found.identified)
-        order.detach().copy_(
-            order.new_tensor(np.where(is_kept, current, found.alpha)).view_as(order)
-        )
+        chosen = np.where(is_kept, current, found.alpha).reshape(order.shape)
+        order.detach().copy_(torch.from_numpy(chosen))
         if found.identified:
             history.y0.copy_(history.y0.new_tensor(found.y0).view_as(history.y0))
             history.notes.append(f"The weights were trained at the {found}.")
