@@ -1,6 +1,8 @@
 """Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""
 
 from . import compat, datasets, sampled, spectral
+from ._learning.fit import fit
+from ._learning.fit_result import FitResult
 from ._learning.history import History
 from ._learning.mlp import MLP
 from ._learning.model import NeuralFDE
@@ -15,6 +17,7 @@ from ._solver.solve import solve
 
 __all__ = [
     "MLP",
+    "FitResult",
     "History",
     "NeuralFDE",
     "OrderEstimate",
@@ -23,6 +26,7 @@ __all__ = [
     "compat",
     "datasets",
     "estimate_order",
+    "fit",
     "gauss_jacobi",
     "integral",
     "last_path",

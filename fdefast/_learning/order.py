@@ -5,19 +5,20 @@ So small polynomials are fitted by simulation, each with its own order, and BIC 
 """
 
 import dataclasses
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .data import Array, Data, read_alpha_bounds, read_data
-from .order_models import Fitter, Normalisation
-from .order_search import Search
+from .order_models import Fitter, Normalisation, roughness
+from .order_search import NEXT_TO_NOTHING, Search
 from .simulation import LOWEST_ORDER
 
 MOST_STATES, FEWEST_SAMPLES = 4, 8
 _MOST_TRAJECTORIES = 12
-_WIDEST_IDENTIFIED = 0.4
-_FEWEST_IN_A_PART = 60
+_WIDEST_IDENTIFIED, _WIDEST_SHARP = 0.4, 0.004
+_FEWEST_IN_A_PART, _FEWEST_IN_A_CLEAN_PART = 40, 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,28 +85,23 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
         )
     if (fewest := data.observed.sum(1).min(1).max()) < FEWEST_SAMPLES:
         raise ValueError(
-            f"y needs a trajectory with at least {FEWEST_SAMPLES} values of each state, not {fewest}"
+            f"y needs a trajectory with {FEWEST_SAMPLES} values of each state, not {fewest}"
         )
     rows = _chosen_rows(data)
-    search, frame = _search(data.part(rows), alpha_bounds, shared)
-    alpha, (low, high) = search.best.values.alpha, alpha_bounds
-    interval = search.interval() if search.moves else np.tile(alpha_bounds, (len(alpha), 1))
-    if low < LOWEST_ORDER:  # the search ended at its floor, so the order may be anything below
-        interval[interval[:, 0] <= LOWEST_ORDER, 0] = low
-    interval = interval.clip(low, high)
-    doubt = _doubt(search, interval, high - low)
+    chosen = data.part(rows)
+    finding = _find(chosen, alpha_bounds, shared, roughness(chosen))
     start = data.start.copy()
     if data.y0 is None:
-        start[rows] = frame.restored(search.best.values.y0)
-    message = doubt or "identified"
-    if not search.adequate:
+        start[rows] = finding.y0
+    message = finding.doubt or "identified"
+    if not finding.adequate:
         message += "; no smooth right-hand side fits down to independent noise"
     return OrderEstimate(
-        float(alpha[0]) if shared else alpha,
-        tuple(interval[0].tolist()) if shared else interval,
-        not doubt,
-        search.adequate,
-        data.as_given(start[:, None]).squeeze(int(data.ndim == 3)),
+        float(finding.alpha[0]) if shared else finding.alpha,
+        tuple(finding.interval[0].tolist()) if shared else finding.interval,
+        not finding.doubt,
+        finding.adequate,
+        data.one_time(start),
         message,
     )
 
@@ -117,34 +113,80 @@ def _chosen_rows(data: Data) -> np.ndarray:
     return np.sort(ranks[-_MOST_TRAJECTORIES:])
 
 
-def _search(
-    data: Data, alpha_bounds: tuple[float, float], shared: bool
-) -> tuple[Search, Normalisation]:
-    """On all the data; or, if nothing fits those, on the longest beginning that something fits.
+class _Finding(NamedTuple):
+    alpha: Array  # (orders,)
+    interval: Array  # (orders, 2)
+    y0: Array
+    unknowns: int
+    is_exact: bool  # or next to it
+    adequate: bool
+    doubt: str  # why the order is not identified, if it is not
+    is_final: bool = False  # a longer stretch has been tried, and did worse
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.adequate and not self.doubt
+
+    def beats(self, longer: "_Finding") -> bool:
+        """Whether to prefer this finding to the one from a longer stretch of the data."""
+        if self.is_trusted and self.is_exact:  # a large polynomial can be exact at a wrong order
+            return not (longer.is_exact and longer.unknowns <= self.unknowns + 2)
+        (low, high), (other_low, other_high) = self.interval.T, longer.interval.T
+        refines = (low <= other_high) & (other_low <= high) & (high - low < other_high - other_low)
+        return self.is_trusted and not longer.adequate and bool(refines.all())
+
+
+def _find(
+    data: Data, alpha_bounds: tuple[float, float], shared: bool, noise: Array, cuts: int = 3
+) -> _Finding:
+    """From all the data, or from a beginning of them where that serves better.
 
     The future has no effect on the past, so a beginning obeys the same equation. It spans less of
     the right-hand side, and is too short for chaos to carry a simulation away.
     """
-    whole, count = None, data.t.shape[1]
-    while True:
-        part = data.part(times=slice(count))
-        frame = Normalisation(part)
-        search = Search(Fitter(frame.data, alpha_bounds, shared))
-        whole = whole or (search, frame)
-        if search.adequate and search.moves:
-            return search, frame
-        count //= 4
-        if search.adequate or data.observed[:, :count].sum(1).min() < _FEWEST_IN_A_PART:
-            return whole
+    frame = Normalisation(data)
+    is_clean = (noise / frame.radius).max() < NEXT_TO_NOTHING
+
+    @functools.cache
+    def from_beginning() -> _Finding | None:
+        count = (data.t - data.t0 <= data.span / 4).sum(1).min()
+        fewest = _FEWEST_IN_A_CLEAN_PART if is_clean else _FEWEST_IN_A_PART
+        if not cuts or data.observed[:, :count].sum(1).min() < fewest:
+            return None
+        return _find(data.part(times=slice(count)), alpha_bounds, shared, noise, cuts - 1)
+
+    search = Search(Fitter(frame.data, alpha_bounds, shared, noise / frame.radius))
+    may_be_chaotic = data.dim > 1 and search.lost
+    looks_early = may_be_chaotic or (is_clean and not search.best.is_exact)
+    if looks_early and (early := from_beginning()):
+        is_sharp = early.is_exact and np.ptp(early.interval, axis=1).max() < _WIDEST_SHARP
+        if early.is_trusted and (may_be_chaotic or is_sharp or early.is_final):
+            return early
+    search.deepen()
+    whole = _finding(search, frame, alpha_bounds)
+    if (looks_early or not whole.adequate) and (early := from_beginning()) and early.beats(whole):
+        return early._replace(is_final=early.is_exact)
+    return whole
+
+
+def _finding(search: Search, frame: Normalisation, alpha_bounds: tuple[float, float]) -> _Finding:
+    best, (low, high) = search.best, alpha_bounds
+    alpha, y0 = best.values.alpha, frame.restored(best.values.y0)
+    interval = search.interval() if search.moves else np.tile(alpha_bounds, (len(alpha), 1))
+    interval[interval[:, 0] <= LOWEST_ORDER, 0] = low  # the search goes no lower, but the order may
+    interval = interval.clip(low, high)
+    doubt, is_exact = _doubt(search, interval, high - low), best.misfit.max() < NEXT_TO_NOTHING
+    return _Finding(alpha, interval, y0, best.unknowns, is_exact, search.adequate, doubt)
 
 
 def _doubt(search: Search, interval: Array, allowed_width: float) -> str:
-    """Why the order is not identified, or nothing."""
     if not search.moves:
-        return "not identified, since a constant fits the data as well"
+        return "not identified, since no model fits the data clearly better than a constant"
     width = np.ptp(interval, axis=1).max()
     if width > _WIDEST_IDENTIFIED or width >= allowed_width:
         return "not identified, since very different orders fit the data as well"
     if search.best.values.alpha.min() <= LOWEST_ORDER:
         return "not identified, since the fit runs to order 0, where any curve fits"
+    if not (search.best.converged or search.best.misfit.max() < NEXT_TO_NOTHING):
+        return "not identified, since the best fit did not converge"
     return ""
