@@ -46,21 +46,17 @@ def states_by_collocation(
     if highest > 1 and isinstance(how, Steps) and how.stages == 1:
         raise ValueError(f"method 'l1' takes orders up to 1, not {highest:.9g}: use 'trapezoid'")
     plan = Plan(problem, how, order is not None, highest)
-    recorded, first_value = _record(plan, native)
+    recorded, first_value = _way_to_f(plan, native)
     note_path(recorded if isinstance(recorded, str) else None, native)
     solver = _Solver(plan, alpha, order, None if isinstance(recorded, str) else recorded)
     with progress_bar(100, "%") if progress else contextlib.nullcontext() as report:
         return solver.solve(first_value.requires_grad, report).to(problem.y0.device)
 
 
-def record(plan: Plan, f: Callable[..., object], y: torch.Tensor) -> Recorded | str:
-    """f as a program, or why it must be called."""
-    return _trace(plan, f, y)[0]
-
-
-def _trace(
+def record(
     plan: Plan, f: Callable[..., object], y: torch.Tensor
 ) -> tuple[Recorded | str, torch.Tensor]:
+    """f as a program, or why it must be called; and a value of f."""
     problem, recorder = plan.problem, Recorder()
     for index in (0, 1):
         u = None if plan.samples is None else plan.samples[:, index]
@@ -73,16 +69,16 @@ def _trace(
     return recorder.recorded(y), value
 
 
-def _record(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Tensor]:
-    """The program or the refusal, and a value of f, which shows whether it needs a gradient."""
+def _way_to_f(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Tensor]:
+    """As `record`, but obeying `native`. The value shows whether f needs a gradient."""
     problem = plan.problem
-    y0 = problem.y0.detach()
+    y0 = problem.y0
     if native is False:
         refusal = "native=False"
     elif torch.is_autocast_enabled(y0.device.type):
         refusal = "autocast is on"
     else:
-        recorded, value = _trace(plan, problem.f, y0)
+        recorded, value = record(plan, problem.f, y0)
         if isinstance(recorded, str):
             refusal = recorded
         elif not native and recorded.program.loses_to_torch(
@@ -129,7 +125,7 @@ class _Solver:
         of_order = _needs_gradient(orders)
         of_start = _needs_gradient(y0) or _needs_gradient(self.dy0)
         differentiates = of_f or of_order or of_start
-        arguments: dict[str, Any] = {"order_nudge": 0.0}
+        arguments: dict[str, Any] = {"nudge_share": 0.0}
         pool = None
         if self.recorded:
             learnt = tuple(map(_needs_gradient, self.tensors))
@@ -139,7 +135,7 @@ class _Solver:
                 pool = self.executable.pool(self.tensors, self.recorded.numbers, y0)
             arguments |= self.executable.forward.arguments(pool) | {"inputs": self.inputs}
         if differentiates and isinstance(plan.how, Control):
-            arguments |= self._twin(pool, of_order)
+            arguments |= self._twin(pool)
         states = empty((len(y0), plan.problem.times.shape[1], *y0.shape[1:]), y0)
         made = run(
             "collocation_solve",
@@ -160,11 +156,11 @@ class _Solver:
             return self.solve(True, report)
         return states
 
-    def _twin(self, pool: torch.Tensor | None, of_order: bool) -> dict[str, Any]:
+    def _twin(self, pool: torch.Tensor | None) -> dict[str, Any]:
         """The arguments for a nudged solve, whose difference the steps must resolve too."""
         plan = self.plan
-        # Just large enough for the difference to stand above rounding by the tolerance.
-        share = min(max(30 * plan.arguments["eps"] / (plan.rtol or 1), 1e-7), 3e-2)
+        # Large enough for the difference to stand above rounding by the tolerance.
+        share = min(max(500 * plan.arguments["eps"] / (plan.rtol or 1), 1e-7), 3e-2)
         nudges = self.y0.new_zeros(2, *self.y0.shape, dtype=torch.float64)
         if _needs_gradient(self.y0):
             nudges[0] = nudge(self.y0, share)
@@ -173,7 +169,7 @@ class _Solver:
         samples = self.inputs if self.recorded else plan.samples
         if samples is not None and _needs_gradient(samples):
             samples = samples.detach() + nudge(samples, share)
-        arguments = {"nudges": nudges, "order_nudge": share * of_order}
+        arguments = {"nudges": nudges, "nudge_share": share}
         if pool is None:
             self.callbacks.prepare_nudged(share, samples)
             return arguments

@@ -6,7 +6,8 @@
 
 Everything is float64 on the CPU, and results are NumPy arrays. A call is fastest where f can be
 recorded and uses its parameters as they are, sliced, reshaped or scaled: then no torch code runs.
-If it uses exp(p[0]) or p[0] * p[1], each call records it anew. An f that cannot be recorded is called.
+If it uses exp(p[0]) or p[0] * p[1], each call records it anew. An f that cannot be recorded is
+called.
 """
 
 from collections.abc import Callable
@@ -180,7 +181,7 @@ class Sensitivity:
     @torch.enable_grad()
     def _record(self, values: Array) -> tuple[Executable | None, torch.Tensor | None]:
         self._bind(values)
-        recorded = record(self._plans[0], self._plans[0].problem.f, self._like)
+        recorded, _ = record(self._plans[0], self._plans[0].problem.f, self._like)
         if isinstance(recorded, str):
             return None, None
         wanted = Wanted(False, False, tuple([x.requires_grad for x in recorded.tensors]))
@@ -224,7 +225,7 @@ class Sensitivity:
             self._bind(values)
         dim, problem, callbacks = self._dim, plan.problem, Callbacks(plan, None, called=True)
         jacobians = self._like.new_zeros(plan.stages, dim, dim + directions)
-        seeds = torch.eye(dim, dtype=torch.float64)[:, None]
+        seeds = torch.eye(dim, dtype=torch.float64, device="cpu")[:, None]
 
         @torch.enable_grad()
         def callback(request: int, index: int) -> None:
