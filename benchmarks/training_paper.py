@@ -76,6 +76,7 @@ def trained(number: int, alpha: float, device: str, job: tuple[str, int]) -> Res
     with torch.no_grad():
         fit, prediction = (model(t, history.y0).flatten().cpu() for t in (case.t, case.t_test))
     errors = [(a - b).square().mean().item() for a, b in ((fit, case.y), (prediction, case.y_test))]
+    history.y0 = history.y0.cpu()  # it goes to another process
     return Result(*errors, model.alpha.item(), spent, prediction.numpy(), history)
 
 
@@ -83,7 +84,7 @@ def study_table(number: int, results: dict[float, Results]) -> None:
     rows = []
     for alpha, by_strategy in results.items():
         for strategy, runs in by_strategy.items():
-            row = [alpha, strategy]
+            row = [alpha, strategy, len(runs)]
             for column, style in enumerate((".1e", ".1e", ".4f")):
                 values = [run[column] for run in runs]
                 paper = dict(zip(PAPER_STRATEGIES, PAPER[number, alpha][column], strict=True))
@@ -96,19 +97,8 @@ def study_table(number: int, results: dict[float, Results]) -> None:
                 [*row, duration(np.mean([run.seconds for run in runs])), ", ".join(remarks)]
             )
     first = "initial order" if number == 2 else "true order"
-    header = [
-        first,
-        "strategy",
-        "loss",
-        "paper",
-        "test error",
-        "paper",
-        "order",
-        "paper",
-        "time",
-        "",
-    ]
-    print_table(f"Case study {number}: mean +- deviation over seeds: {len(runs)}", header, rows)
+    header = [first, "strategy", "seeds", "loss", "paper", "test error", "paper", "order", "paper"]
+    print_table(f"Case study {number}: mean +- deviation", [*header, "time", "remarks"], rows)
 
 
 def target_rows(number: int, results: dict[float, Results]) -> list[list[object]]:
