@@ -146,6 +146,14 @@ def test_pretraining_passes_over_missing_samples():
     assert model.f.rate.item() == pytest.approx(1, abs=0.1)
 
 
+def test_pretraining_between_samples_equals_that_with_the_step_named():
+    t, y = np.linspace(2, 3, 6), relaxation(np.linspace(0, 1, 6))
+    first = quietly(NeuralFDE(Linear(0.99), 0.5), t, y, 3, 1e-3, "pretrain")
+    h = 0.2 / int(first.solver.removeprefix("pece with ").removesuffix(" steps a sample"))
+    second = quietly(NeuralFDE(Linear(0.99), 0.5, h=h), t, y, 3, 1e-3, "pretrain")
+    assert first.loss == pytest.approx(second.loss, rel=1e-9)
+
+
 @pytest.mark.parametrize("t0", [None, 0.0])
 def test_a_start_that_was_not_sampled_is_learnt(t0):
     t, model = np.linspace(0, 2, 40), NeuralFDE(Linear(0.8), 0.5, learn_alpha=False)

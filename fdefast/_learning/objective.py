@@ -10,7 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._kernels.scheme import Steps
 from .._solver.errors import SolverError
+from .._solver.fixed_step import STAGES, states_on_grid
+from .._solver.problem import Problem, make_problem
 from .data import Array, Data
 from .model import STEP_OPTIONS, NeuralFDE
 from .workers import Workers
@@ -33,16 +36,18 @@ class Objective:
         self._count = sum(self.counts)
         self.spread = like.new_tensor(data.scale)
         self.landmarks = like.new_tensor([0, 0.5, 1]) * data.span + data.t0
-        self.start = like.new_tensor(data.start)
+        self.start = like.new_tensor(data.start).contiguous()
         self.start_is_open = torch.tensor(~seen[:, 0] & (data.y0 is None), device=like.device)
 
         self._rows = rows = slice(workers.rank, None, workers.size)
         shared = (times == times[0]).all()
         self._spacing = _even_spacing(times[0]) if shared else None
+        is_grid = False
         if self._spacing:
             grid = data.t0 + self._spacing * np.arange(times.shape[1])
             # Times that were float32 are the grid but for rounding, and need no interpolation.
-            times = grid[None] if np.abs(grid - times[0]).max() < 1e-3 * self._spacing else times
+            is_grid = np.abs(grid - times[0]).max() < 1e-3 * self._spacing
+            times = grid[None] if is_grid else times
         self._t = torch.tensor(times[0] if shared else times[rows], device="cpu")
         self._y = like.new_tensor(np.nan_to_num(y[rows]))
         self._seen = None if seen.all() else like.new_tensor(seen[rows])
@@ -53,6 +58,9 @@ class Objective:
         self._chooses_steps = bool(self._spacing) and not named and isinstance(model.order, Tensor)
         self._steps: dict[str, Any] = {}
         self.solver = "the model's own options" if named else "adaptive"
+        is_bare = type(model) is NeuralFDE and not model.options and like.itemsize >= 4
+        self._is_plain = is_grid and is_bare and inputs is None and workers.size == 1
+        self._problem: Problem | None = None
 
     def attempt(self, learnt: Sequence[Tensor], only_at: int | None = None) -> float:
         """Sets the gradients and returns the loss, over all samples or those of one time."""
@@ -73,13 +81,14 @@ class Objective:
         return loss.item()
 
     def _backward(self, only_at: int | None) -> Tensor:
-        """This process's part of the loss. Autograd would spend more on it than on a small solve."""
+        """This process's part of the loss. Its slope is by hand, as autograd's is slow."""
         if only_at is None:
+            self._problem = None  # the order may take a step now
             solution, count = self._solution(self._steps), self._count
             error = self._misfit(solution.detach())
             slope = error * (2 / count)
         else:
-            solution, count = self._solution(self._steps, only_at + 1), self.counts[only_at]
+            solution, count = self._states_until(only_at), self.counts[only_at]
             error = self._misfit(solution.detach()[:, -1], only_at)
             slope = torch.zeros_like(solution)
             torch.mul(error, 2 / count, out=slope[:, -1])
@@ -98,6 +107,22 @@ class Objective:
         inputs = None if self._inputs is None else self._inputs[:, :times]
         start = self.start if self._workers.size == 1 else self.start[self._rows]
         return self.model(self._t[..., :times], start, inputs, self._dy0, **steps)
+
+    def _states_until(self, index: int) -> Tensor:
+        """States that end at a sample.
+
+        Pre-training asks this for every sample. Checking solve's arguments each time would be a
+        fifth of the work, so where only the number of steps changes they are checked once an epoch.
+        """
+        if not (self._is_plain and self._spacing and self._steps):
+            return self._solution(self._steps, index + 1)
+        if self._problem is None:
+            f, alpha = self.model.f, self.model.alpha
+            self._problem = make_problem(f, self._t, self.start, alpha, None, self._dy0, None)
+        h = self._steps["h"]
+        count = index * round(self._spacing / h)
+        steps = Steps(self._problem.times.item(0), h, count, STAGES["pece"])
+        return states_on_grid(self._problem, steps, native=None, progress=False)
 
     def choose_steps(self) -> bool:
         """Takes the longest PECE step that halving confirms. Returns whether that is a change."""
