@@ -19,7 +19,11 @@ _MOST_MODELS, _MOST_UNKNOWNS = 45, 160
 _WORTH_EXPANDING = 4.0  # units of BIC above the best
 NEXT_TO_NOTHING = 1e-5  # of the states' range
 _HIDDEN_ERROR = 3.0  # times the smooth misfit that is seen
-_CLOSE, _TRUE_GAIN = 2e-3, 5.0
+_CLOSE = 2e-3  # of the states' range
+_TRUE_GAIN = 5.0  # the least factor by which terms that are really there lower a close misfit
+# A curved f is seldom a polynomial, and powers that the noise hides still shift the order. So the
+# models with one and two more powers always get these shares of their intervals.
+_HIGHER_POWERS = {1: 1.0, 2: 0.75}
 _FEWEST_INDEPENDENT = 8
 _EVALUATIONS, _FURTHER_EVALUATIONS = 20, 100  # for any model, and for a contender that needs them
 
@@ -34,7 +38,7 @@ class Search:
         self._tried: set[Degrees] = set()
         self._finished: set[Degrees] = set()
         self.candidates: list[Candidate] = []
-        self._spread = misfit_of(self.data.y - np.nanmean(self.data.y, 1, keepdims=True))
+        self._spread = _spread(self.data.y, fitter.noise_profile)
         self._try(Degrees())
         for degrees in _FIRST:
             if degrees.states == 1 or self.data.dim == 1 or not self.adequate:
@@ -57,6 +61,14 @@ class Search:
                     return True
         return False
 
+    def orders_if_start_is_flawed(self) -> list[Array]:
+        """Those of the small models that miss little but the first samples."""
+        return [
+            own.values.alpha
+            for own in self.candidates
+            if own.misfit.max() < 3 * _CLOSE and own.correlation <= SMOOTH and sum(own.degrees) <= 8
+        ]
+
     def deepen(self) -> None:
         """Leaps while structure is left, then steps out from the best models."""
         for degrees in _LEAPS:
@@ -68,6 +80,18 @@ class Search:
     @property
     def best(self) -> Candidate:
         return self.candidates[self._scores().argmin()]
+
+    @property
+    def preferred(self) -> Candidate:
+        """The best model, unless a plausible one depends on the states alone or on time alone.
+
+        Along one curve, terms in both nearly cancel, and can mimic a change of the order.
+        """
+        if self.best.is_exact or not self.best.leaves_noise:
+            return self.best
+        is_mixed = [candidate.degrees.is_mixed for candidate in self.candidates]
+        handicap = math.log(self._independent) * np.array(is_mixed)
+        return self.candidates[(self._scores() + handicap).argmin()]
 
     @property
     def adequate(self) -> bool:
@@ -89,6 +113,7 @@ class Search:
     def interval(self) -> Array:
         """(orders, 2): every order at which some model's BIC is within reach of the best."""
         best, scores, penalty = self.best, self._scores(), math.log(self._independent)
+        is_curved = self.data.dim == 1 and best.degrees.states > 1 and not best.is_exact
         ends = []
         if best.is_exact or best.correlation >= SMOOTH:
             # The fit has absorbed more error than it shows, and that may all be in the order.
@@ -99,8 +124,10 @@ class Search:
             if steps.min() == 0 and steps.sum() == 1:
                 # With several states one more degree is many terms, of which few may be needed.
                 score -= (candidate.unknowns - best.unknowns - 1) * max(penalty - 2, 0)
-            if score < self._reach:
-                share = min(1, math.sqrt(self._reach - score) / 1.96)
+            share = min(1, math.sqrt(max(self._reach - score, 0)) / 1.96)
+            if is_curved and not steps[1:].any():
+                share = max(share, _HIGHER_POWERS.get(steps[0], 0))
+            if share:
                 quantile = _student_quantile(max(self._independent - candidate.unknowns, 3))
                 # Correlated residuals are fewer independent ones, and fix the order less well.
                 stderr = candidate.alpha_stderr * math.sqrt(self._count / self._independent)
@@ -187,13 +214,24 @@ class Search:
         return self._fitter.fit(degrees, guides, noise, evaluations)
 
 
+def _spread(y: Array, profile: Array) -> Array:
+    """The misfit of the best constant for each trajectory."""
+    weights = ~np.isnan(y) / profile**2
+    level = np.nansum(y * weights, 1, keepdims=True) / weights.sum(1, keepdims=True)
+    return misfit_of((y - level) / profile)
+
+
 def _student_quantile(freedom: float) -> float:
     """At 97.5 %, by its series in 1 / freedom; importing SciPy would outlast most searches."""
     return float(np.polyval([1.59, 2.556, 2.823, 2.372, 1.96], 1 / freedom))
 
 
 def _neighbours(degrees: Degrees, far: bool) -> Iterator[Degrees]:
-    """Far steps get past a power that symmetry rules out."""
+    """Far steps get past a power that symmetry rules out, and from mixed models to unmixed."""
+    size = degrees.states + degrees.time + degrees.drift
+    if far and degrees.is_mixed and size < 6:
+        for n in (size, size + 1):
+            yield from (Degrees(n, 0, 0, degrees.inputs), Degrees(0, n, 0, degrees.inputs))
     steps = (-1, Degrees._fields), (1, Degrees._fields), (2, ("states", "time") if far else ())
     for step, names in steps:
         for name in names:

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._solver.sensitivity import MakeF, Sensitivity, Trajectory
-from .data import Array, Data
+from .data import LOWEST_ORDER, Array, Data
 from .least_squares import Solution, least_squares
 
-LOWEST_ORDER = 0.02  # stands in for a bound of 0, where there is no equation left
 _MOST_JACOBIAN_ENTRIES = 10**8
 
 
@@ -89,7 +88,7 @@ class Simulation:
             wanted = run.jacobian[seen][:, free[places]]
             jacobian[rows, column_of[places[free[places]]]] = wanted * scale[:, None]
             for state in np.flatnonzero(free[own + at.y0.size] & (at.alpha > 1)):
-                slope = self._slope_effect(at, row, state, run.y)
+                slope = self._slope_effect(at, row, int(state), run.y)
                 jacobian[rows, column_of[own[state] + at.y0.size]] = slope[seen] * scale
         return residual, jacobian
 

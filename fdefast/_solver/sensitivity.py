@@ -76,6 +76,7 @@ class Sensitivity:
         u, rtol, atol, breakpoints: As for `solve`. The Jacobian is good to a few times `rtol`.
     """
 
+    @torch.inference_mode(False)  # which turns gradients on, too
     def __init__(
         self,
         make_f: MakeF,
@@ -115,6 +116,7 @@ class Sensitivity:
     def compiled(self) -> bool:
         return self._compiled is not None
 
+    @torch.inference_mode(False)
     def __call__(
         self,
         parameters: ArrayLike,
