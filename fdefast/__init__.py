@@ -1,6 +1,12 @@
 """Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""
 
 from . import compat, sampled, spectral
+from ._discovery.discover import discover
+from ._discovery.equation import Equation, Model
+from ._discovery.orders import search_orders
+from ._discovery.regression import stridge
+from ._discovery.result import Discovery
+from ._discovery.terms import Library, Term
 from ._operators.functions import caputo, integral, riemann_liouville
 from ._operators.gauss_jacobi import gauss_jacobi
 from ._operators.mittag_leffler import mittag_leffler
@@ -9,6 +15,14 @@ from ._solver.path import last_path
 from ._solver.solve import solve
 
 __all__ = [
+    "discover",
+    "Equation",
+    "Model",
+    "search_orders",
+    "stridge",
+    "Discovery",
+    "Library",
+    "Term",
     "SolverError",
     "caputo",
     "compat",

@@ -1,0 +1,104 @@
+"""The entry point: checks the arguments once, and hands them to a method."""
+
+import keyword
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._learning.data import Array, float_array, read_alpha_bounds, read_data
+from .options import Options, one_number, read_field
+from .result import Discovery
+from .terms import Library, Term
+
+METHODS = ("refit", "surrogate")
+_LOWEST_ORDER = 0.05
+
+
+def discover(
+    t: Any,
+    y: Any,
+    *,
+    x: Any = None,
+    period: float | None = None,
+    inputs: Any = None,
+    names: Sequence[str] | str | None = None,
+    library: Iterable[Term | str] | None = None,
+    method: str | None = None,
+    alpha: float | None = None,
+    beta: float | None = None,
+    alpha_bounds: tuple[float, float] = (0.0, 1.0),
+    t0: float | None = None,
+    y0: Any = None,
+    noise: Any = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Discovery:
+    """Finds an explicit fractional equation in noisy samples."""
+    method = METHODS[0] if method is None else method
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}")
+    lowest, highest = read_alpha_bounds(alpha_bounds)
+    in_time = _bounds("alpha", alpha, (max(lowest, min(_LOWEST_ORDER, highest / 2)), highest))
+    in_space = _bounds("beta", beta, (1.0 + _LOWEST_ORDER, 2.0))
+
+    def options(default: Library, known: Sequence[str], states: int) -> Options:
+        terms = default if library is None else Library(library)
+        if not terms:
+            raise ValueError("library holds no term")
+        terms.require(known)
+        return Options(terms, in_time, in_space, _noise(noise, states), int(seed), progress)
+
+    if x is not None:
+        if inputs is not None:
+            raise ValueError("inputs are for ODEs: a field, given by x, takes none")
+        given = ["u"] if names is None else [names] if isinstance(names, str) else list(names)
+        if len(given) != 1:
+            raise ValueError(f"names must be one string for a field, not {names!r}")
+        (u,) = _variables(given)
+        field = read_field(t, x, y, period, t0, y0, u)
+        known = [u, f"{u}_x", f"{u}_xx", f"{u}_xxx", f"{u}_xxxx", f"D_x^beta {u}", f"D_-x^beta {u}"]
+        chosen = options(Library.pde(u), known, 1)
+        # FIELDS ARE DISPATCHED HERE: return discover_field(field, chosen)
+        raise NotImplementedError((field, chosen))
+    if period is not None or beta is not None:
+        raise ValueError("period and beta are for fields: give x as well")
+    data = read_data(t, y, inputs=inputs, t0=t0, y0=y0, names=names, least_samples=8)
+    raise NotImplementedError(data)
+
+
+def _bounds(name: str, order: Any, free: tuple[float, float]) -> tuple[float, float]:
+    if order is None:
+        return free
+    fixed = one_number(name, order)
+    if not 0 < fixed <= 2:
+        raise ValueError(f"{name} must lie in (0, 2], not {fixed}")
+    return fixed, fixed
+
+
+def _noise(noise: Any, states: int) -> Array | None:
+    if noise is None:
+        return None
+    levels = float_array("noise", noise)
+    if levels.shape not in ((), (1,), (states,)) or not (np.isfinite(levels) & (levels > 0)).all():
+        raise ValueError(f"noise must be a positive number, or one for each state, not {noise}")
+    return np.full(states, levels)
+
+
+def _variables(names: Sequence[str]) -> tuple[str, ...]:
+    """Names as formulas can hold them: "Temp (C)" becomes Temp_C."""
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"names must be strings, not {names!r}")
+    made = [re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_") for name in names]
+    made = [
+        given if given.isidentifier() else name for given, name in zip(names, made, strict=True)
+    ]
+    made = [
+        name if name.isidentifier() and not keyword.iskeyword(name) else f"u{name}" for name in made
+    ]
+    if len(set(made)) < len(made) or {"t", "alpha", "beta"} & set(made):
+        raise ValueError(f"names must differ, and t, alpha and beta are taken; got {tuple(names)}")
+    return tuple(made)

@@ -1,0 +1,86 @@
+"""A discovered equation, and a model: one equation for each state."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .._learning.data import Array
+from .regression import number, spell
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Equation:
+    """D_t^alpha state = the sum of `terms`, which maps names to coefficients.
+
+    `beta` is the order of `D_x^beta` and `D_-x^beta`, or None where no term has it. `intervals`
+    holds 95 % intervals under "alpha", "beta" and the terms' names.
+    """
+
+    state: str
+    alpha: float
+    terms: dict[str, float]
+    beta: float | None = None
+    intervals: dict[str, Interval] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        left = f"{self.state}_t" if self.alpha == 1 else f"D_t^{self.alpha:.3f} {self.state}"
+        return f"{left} = {self._with_beta(spell(self.terms))}"
+
+    def latex(self) -> str:
+        text = re.sub(r"(\d\.\d+)e\+?(-?)0*(\d+)", r"\1 \\times 10^{\2\3}", str(self))
+        text = re.sub(r"(?<![\\\w])(sin|cos|tanh|tan|exp|log)\(", r"\\\1(", text)
+        text = re.sub(r"\b([A-Za-z])(\d+)(_[tx]+)?\b", _indexed, text)
+        text = re.sub(r"(?<![\\\w{])([A-Za-z][A-Za-z\d]+)", r"\\mathrm{\1}", text)
+        text = re.sub(r"_(-?\w+)", lambda m: "_{" + m[1].replace("_", ",") + "}", text)
+        text = re.sub(r"\^(-?[\d.]+|\([^()]*\))", r"^{\1}", text)
+        return re.sub(r"(?<=[\d}]) (?=[A-Za-z(]|\\(?!times))", r"\\, ", text).replace("*", " ")
+
+    def describe_intervals(self) -> list[str]:
+        values = {"alpha": self.alpha, "beta": self.beta} | self.terms
+        width = max(map(len, self.intervals), default=0)
+        return [
+            f"{name:<{width}}  {number(value):>10}  [{low:.5g}, {high:.5g}]"
+            for name, (low, high) in self.intervals.items()
+            if (value := values.get(name)) is not None
+        ]
+
+    def _with_beta(self, text: str) -> str:
+        return text if self.beta is None else text.replace("^beta", f"^{self.beta:.3f}")
+
+
+def _indexed(match: re.Match[str]) -> str:
+    return f"{match[1]}_{match[2]}{match[3] or ''}"
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A candidate.
+
+    Attributes:
+        start: The estimated initial state.
+        rms: The root mean square of the data less the simulation.
+        score: The information criterion above the best model's. Below 6 is about as good.
+        details: What else its simulation needs, as numbers and arrays: edge conditions, say.
+    """
+
+    equations: tuple[Equation, ...]
+    start: Array = field(default_factory=lambda: np.zeros(0))
+    rms: float = float("nan")
+    score: float = 0.0
+    details: dict[str, Array] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.equations))
+
+    def __repr__(self) -> str:
+        return f"Model({'; '.join(map(str, self.equations))}, score={self.score:.1f})"
+
+    def latex(self) -> str:
+        lines = [equation.latex() for equation in self.equations]
+        if len(lines) == 1:
+            return lines[0]
+        body = " \\\\\n".join(line.replace(" = ", " &= ", 1) for line in lines)
+        return f"\\begin{{aligned}}\n{body}\n\\end{{aligned}}"
