@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .equation import Equation, Model
 from .._learning.data import Array
+from .equation import Equation, Model
 from .terms import Library, Term
 
 _FORMAT, _VERSION = "fdefast.discovery", 1
