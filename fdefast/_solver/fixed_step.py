@@ -51,15 +51,6 @@ def states_on_grid(
     return states
 
 
-<<<<<<< HEAD
-def is_transformed() -> bool:
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
-=======
->>>>>>> main
 @contextlib.contextmanager
 def progress_bar(total: int, unit: str) -> Iterator[Progress]:
     from tqdm.auto import tqdm

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._arguments import positive_number, real_tensor
 from .._kernels.collocation import PANEL_NUMBERS, Outcome, node_table
 from .._kernels.scheme import Steps
 from .errors import SolverError
 from .grid import interpolate, memory_of
-from .problem import Problem, Times, as_real_tensor, positive_number
+from .problem import Problem, Times
 
 IMPLICIT_STAGES = {"trapezoid": 2, "l1": 1}
 _WIDEST_UNSEEN_PULSE = 1 / 20  # of the span
@@ -52,7 +53,7 @@ def make_control(
         )
     jumps = np.zeros(0)
     if breakpoints is not None:
-        jumps = as_real_tensor("breakpoints", breakpoints).detach().cpu().double().numpy().ravel()
+        jumps = real_tensor("breakpoints", breakpoints).detach().cpu().double().numpy().ravel()
         if not np.isfinite(jumps).all():
             raise ValueError("breakpoints must be finite")
     cap = math.inf if max_step in (None, math.inf) else positive_number("max_step", max_step)

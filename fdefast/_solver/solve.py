@@ -7,18 +7,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-<<<<<<< HEAD
+from .._arguments import cast, positive_number
 from .collocation import states_by_collocation
 from .fixed_step import STAGES, states_on_grid
 from .grid import make_steps, states_at_times
 from .plan import IMPLICIT_STAGES, make_control
-from .problem import cast, make_problem, positive_number
-=======
-from .._arguments import cast, positive_number
-from .fixed_step import STAGES, states_on_grid
-from .grid import make_steps, states_at_times
 from .problem import make_problem
->>>>>>> main
 
 METHODS = ("adaptive", *STAGES, *IMPLICIT_STAGES)
 P = ParamSpec("P")
