@@ -1,5 +1,6 @@
 """The entry point: checks the arguments once, and hands them to a method."""
 
+import dataclasses
 import keyword
 import re
 from collections.abc import Iterable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._learning.data import Array, float_array, read_alpha_bounds, read_data
+from .ode import discover_curves
 from .options import Options, one_number, read_field
 from .result import Discovery
 from .terms import Library, Term
@@ -67,7 +69,12 @@ def discover(
     if period is not None or beta is not None:
         raise ValueError("period and beta are for fields: give x as well")
     data = read_data(t, y, inputs=inputs, t0=t0, y0=y0, names=names, least_samples=8)
-    raise NotImplementedError(data)
+    variables = _variables([*data.names, *data.input_names])
+    states = variables[: data.dim]
+    data = dataclasses.replace(data, names=states, input_names=variables[data.dim :])
+    known = [*variables, "t", *(f"{state}_{rate}" for state in states for rate in ("t", "tt"))]
+    default = Library.polynomial(variables, 3 if len(variables) == 1 else 2)
+    return discover_curves(data, options(default, known, data.dim))
 
 
 def _bounds(name: str, order: Any, free: tuple[float, float]) -> tuple[float, float]:
