@@ -74,7 +74,8 @@ def discover(
     data = dataclasses.replace(data, names=states, input_names=variables[data.dim :])
     known = [*variables, "t", *(f"{state}_{rate}" for state in states for rate in ("t", "tt"))]
     default = Library.polynomial(variables, 3 if len(variables) == 1 else 2)
-    return discover_curves(data, options(default, known, data.dim))
+    cubic = Library.polynomial(variables, 3) if library is None and 1 < len(variables) < 4 else None
+    return discover_curves(data, options(default, known, data.dim), cubic)
 
 
 def _bounds(name: str, order: Any, free: tuple[float, float]) -> tuple[float, float]:

@@ -1,30 +1,44 @@
 """The default method for curves: the weak form proposes, refits choose, and residuals judge."""
 
+import dataclasses
+import itertools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from .._learning.data import Array, Data
-from .._learning.simulation import Unknowns
+from .._learning.simulation import Simulation, Unknowns
+from .._solver.errors import SolverError
 from .curves import Curves
-from .equation import Equation, Interval, Model
-from .options import Options
-from .refit import PLAUSIBLE, Fit, Form, Search
-from .regression import independent_columns
+from .estimates import describe, remarks
+from .options import Options, Tick
+from .refit import EXACT, PLAUSIBLE, Fit, Form, Search, first_samples
 from .residuals import examine
 from .result import Discovery
 from .scaled import Scaled
 from .terms import Library
-from .weak_form import WeakForm
+from .weak_form import Proposal, WeakForm
 
+_SPARSE = 4  # terms in an equation
+_MOST_GROWTH = 1e4  # of a change in the start
 _MOST_COEFFICIENTS = 1000
 # Simulated data carry their solver's error. That much misfit is forgiven, as a share of the state's
 # spread, but only where any model of fewer terms is far worse: a series gains little with each term.
 _SOLVER_ERROR, _CLEAR_LEAD = 1e-3, 30.0
 
 
-def discover_curves(data: Data, options: Options) -> Discovery:
+def discover_curves(data: Data, options: Options, fallback: Library | None = None) -> Discovery:
+    """`fallback` is a larger library, whose outcome counts only if it is adequate and sparse."""
+    with np.errstate(over="ignore"), options.counter("models fitted") as tick:
+        found = _discover(data, options, tick)
+        if found.candidates and not found.adequate and fallback:
+            wider = _discover(data, dataclasses.replace(options, library=fallback), tick)
+            if wider.adequate and all(len(each.terms) <= _SPARSE for each in wider.equations):
+                return wider
+    return found
+
+
+def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
     setting, offered = Curves.of(data), options.library
     known = {*data.names, *data.input_names, "t"}
     library = Library(term for term in offered if known.issuperset(term.variables))
@@ -44,43 +58,87 @@ def discover_curves(data: Data, options: Options) -> Discovery:
     if reason := why_nothing_to_learn(data):
         return Discovery([], False, setting, offered, reason, notes)
     scaled = Scaled(data, library)
-    with options.counter("models fitted") as tick:
-        search = _search(scaled, options, tick)
-        fits, adequate = _plausible(search)
-        if any(not fit.form.terms for fit in fits) and adequate:
-            reason = "a constant explains the data as well as any equation"
-            return Discovery([], False, setting, offered, reason, notes)
-        fits = [fit for fit in fits if fit.form.terms]
-        if not fits:
-            reason = "no combination of the terms follows the data better than a constant"
-            return Discovery([], False, setting, offered, reason, notes)
-        models = _models(search, fits)
+    weak, proposals = WeakForm(scaled), []
+    for state in range(data.dim):
+        proposals.append(weak.propose(state, options.alpha_bounds))
+        tick()
+    if found := _before_chaos(scaled, [ranked[0] for ranked in proposals], options, tick):
+        return dataclasses.replace(found, setting=setting)
+    search = _search(scaled, proposals, options, tick)
+    fits, adequate = _plausible(search)
+    if not any(fit.form.terms for fit in fits) or (
+        adequate and not all(fit.form.terms for fit in fits)
+    ):
+        reason = "no equation of these terms follows the data better than a constant"
+        return Discovery([], False, setting, offered, reason, notes)
+    fits = [fit for fit in fits if fit.form.terms]
+    models = describe(search, fits)
     verdict = "" if adequate else _describe_misfit(search, fits[0])
-    return Discovery(models, adequate, setting, offered, verdict, notes + _notes(search, fits[0]))
+    notes += remarks(search, fits[0], models[0], adequate)
+    return Discovery(models, adequate, setting, offered, verdict, notes)
 
 
 def why_nothing_to_learn(data: Data) -> str:
     moves = np.nanmax(data.y, 1) - np.nanmin(data.y, 1) > 1e-12 * np.nanmax(np.abs(data.y), 1)
     if not moves.any():
         return "the data are constant"
-    centred = np.moveaxis(data.y - np.nanmean(data.y, 1, keepdims=True), 2, 0)
-    spectra = [examine([row[~np.isnan(row)] for row in state]) for state in centred]
-    if data.t.shape[1] >= 30 and all(spectrum.is_white for spectrum in spectra):
+    if data.t.shape[1] < 30:
+        return ""
+    # Any fast decay fits a jump within the first few samples, so they prove nothing.
+    later = np.moveaxis(data.y[:, 3:], 2, 0)
+    rows = [[row[~np.isnan(row)] for row in state] for state in later]
+    if min(len(row) for state in rows for row in state) > 3 and all(
+        examine([row - row.mean() for row in state]).is_white for state in rows
+    ):
         return "the data cannot be told from noise about a constant"
     return ""
 
 
-def _search(scaled: Scaled, options: Options, tick: Callable[[], object]) -> Search:
+def _before_chaos(
+    scaled: Scaled, favourites: list[Proposal], options: Options, tick: Tick
+) -> Discovery | None:
+    """No simulation follows a chaotic record for long, so only its beginning is refitted.
+
+    The weak form, which does see the whole record, must agree on the terms.
+    """
+    data, (_, coefficients, start) = scaled.data, _combined(favourites)
+    chosen = coefficients != 0
+    if data.dim < 2 or not chosen.any():
+        return None
+    simulation = Simulation(data, scaled.make_f(chosen), coefficients[chosen])
+    at = start._replace(parameters=coefficients[chosen])
+    is_start = at.like(np.zeros(len(at.flat())))._replace(y0=np.ones(at.y0.shape)).flat() > 0
+    try:
+        growth = np.abs(simulation.linearise(at, 1.0, is_start)[1]).max(1)
+    except SolverError:
+        return None
+    lost = np.nonzero(data.observed)[1][growth > _MOST_GROWTH]
+    if not len(lost) or lost.min() < 100 or not data.observed[:, : lost.min()].any(1).all():
+        return None
+    found = _discover(first_samples(scaled.given, lost.min()), options, tick)
+    terms = [set(scaled.library.select(np.flatnonzero(row)).names) for row in chosen]
+    if not found.adequate or terms != [set(equation.terms) for equation in found.equations]:
+        return None
+    end = scaled.given.t[:, lost.min() - 1].min()
+    note = f"the system is chaotic, so its simulation follows the data only up to t = {end:.4g}"
+    return dataclasses.replace(found, notes=[*found.notes, note])
+
+
+def _combined(mix: list[Proposal]) -> tuple[Form, Array, Unknowns]:
+    coefficients = np.array([proposal.coefficients for proposal in mix])
+    terms = frozenset((int(state), int(term)) for state, term in np.argwhere(coefficients))
+    y0 = np.array([proposal.start for proposal in mix]).T
+    orders = np.array([proposal.alpha for proposal in mix])
+    return Form(terms, (0,) * len(mix)), coefficients, Unknowns(np.zeros(0), orders, y0, 0 * y0)
+
+
+def _search(scaled: Scaled, ranked: list[list[Proposal]], options: Options, tick: Tick) -> Search:
     data = scaled.data
     search = Search(scaled, options, np.maximum(scaled.noise, 1e-3 * data.scale), tick)
     still = Unknowns(np.zeros(0), np.ones(data.dim), data.start, np.zeros(data.start.shape))
     low, high = options.alpha_bounds
     whole = (int(low <= 1 <= high),) * data.dim
     search.fit(Form(frozenset(), whole), np.zeros((data.dim, len(scaled.library))), still)
-    weak, ranked = WeakForm(scaled), []
-    for state in range(data.dim):
-        ranked.append(weak.propose(state, options.alpha_bounds))
-        tick()
     # The best proposal for every state, and then the runners-up for one state at a time.
     favourites = [proposals[0] for proposals in ranked]
     mixes = [favourites] + [
@@ -89,13 +147,7 @@ def _search(scaled: Scaled, options: Options, tick: Callable[[], object]) -> Sea
         for other in proposals[1 : 16 if data.dim == 1 else 3]
     ]
     for mix in mixes:
-        coefficients = np.array([proposal.coefficients for proposal in mix])
-        terms = frozenset((int(state), int(term)) for state, term in np.argwhere(coefficients))
-        start = still._replace(
-            alpha=np.array([proposal.alpha for proposal in mix]),
-            y0=np.array([proposal.start for proposal in mix]).T,
-        )
-        form = Form(terms, (0,) * data.dim)
+        form, coefficients, start = _combined(mix)
         fit = search.fit(form, coefficients, start)
         if fit is None or not search.closest.is_white:
             search.fit(form, coefficients, start, gradually=True)
@@ -113,9 +165,11 @@ def _plausible(search: Search) -> tuple[list[Fit], bool]:
     """The candidates, best first, and whether the first is adequate."""
     ranked, sizes = search.ranked(), search.best_of_each_size()
     fits = [fit for score, fit in ranked if score < ranked[0][0] + PLAUSIBLE] or [ranked[0][1]]
+    if _misfit(search, fits[0]).max() < EXACT:
+        fits = [fit for fit in fits if not fit.form.terms > fits[0].form.terms]
     adequate = bool(_explained(search, fits[0]).all())
     if not adequate or (search.options.noise is not None and not fits[0].is_white):
-        for smaller, fit in zip(sizes, sizes[1:], strict=False):
+        for smaller, fit in itertools.pairwise(sizes):
             lead = _misfit(search, smaller).max() / _misfit(search, fit).max()
             is_close = _misfit(search, fit) < _SOLVER_ERROR * (lead > _CLEAR_LEAD)
             if (is_close | _explained(search, fit)).all():
@@ -142,7 +196,7 @@ def _explained(search: Search, fit: Fit) -> np.ndarray:
     # On a short record misfit can pass for noise, but not for far more than the data's roughness.
     rough = search.scaled.noise / search.data.scale
     is_small = (misfit < 6 * rough) | (search.data.t.shape[1] > 100)
-    return (np.array([spectrum.is_white for spectrum in fit.spectra]) & is_small) | (misfit < 1e-5)
+    return (np.array([spectrum.is_white for spectrum in fit.spectra]) & is_small) | (misfit < EXACT)
 
 
 def _describe_misfit(search: Search, fit: Fit) -> str:
@@ -150,92 +204,10 @@ def _describe_misfit(search: Search, fit: Fit) -> str:
     state = int(np.argmax(misfit * ~_explained(search, fit)))
     left = examine([row[~np.isnan(row)] for row in fit.residual[..., state]])
     given, unit = search.options.noise, scaled.state_units[state]
-    noise = left.noise * unit if given is None else given[state]
+    noise = (
+        min(left.noise, scaled.noise[state] or math.inf) * unit if given is None else given[state]
+    )
     return (
         f"the best leaves a systematic misfit in {scaled.names[state]}, with an rms of "
         f"{left.rms * unit:.2g} against a noise of {noise:.2g}"
     )
-
-
-def _models(search: Search, fits: list[Fit]) -> list[Model]:
-    """An order's interval spans every plausible model, since the choice of terms moves it too."""
-    dim, best = search.data.dim, fits[0]
-    ranked = search.ranked()
-    scores = {fit.form: score for score, fit in ranked}
-    rivals = [fit for score, fit in ranked if score < scores[best.form] + PLAUSIBLE]
-    if any(best.form.whole):
-        freed = search.fit(Form(best.form.terms, (0,) * dim), best.coefficients, best.values)
-        rivals += [freed] if freed else []
-    ends = np.array([_order_intervals(search, fit) for fit in (*fits, *rivals)])
-    spans = list(zip(ends[..., 0].min(0).tolist(), ends[..., 1].max(0).tolist(), strict=True))
-    models = []
-    for fit in fits:
-        orders = spans if fit is best else _order_intervals(search, fit)
-        units = search.scaled.state_units
-        slope = fit.values.dy0 * (fit.values.alpha > 1) * units / search.scaled.given.span
-        models.append(
-            Model(
-                tuple(_equation(search, fit, state, orders[state]) for state in range(dim)),
-                fit.values.y0 * units,
-                float(np.sqrt(np.nanmean((fit.residual * units) ** 2))),
-                max(scores[fit.form] - scores[best.form], 0.0),
-                {"dy0": slope} if slope.any() else {},
-            )
-        )
-    return models
-
-
-def _covariance(search: Search, fit: Fit) -> Array:
-    """Of the coefficients and then the orders, times the square of the 95 % quantile."""
-    from scipy import special
-
-    solution, free = fit.fitted.solution, fit.fitted.free
-    independent = sum(spectrum.independent for spectrum in fit.spectra)
-    quantile = special.stdtrit(max(independent - len(solution.x), 2), 0.975)
-    factor = max(solution.variance, 1e-300) * search.count / independent * quantile**2
-    covariance = np.zeros((len(free), len(free)))
-    with np.errstate(invalid="ignore"):
-        covariance[np.ix_(free, free)] = solution.unit_covariance * factor
-    return covariance
-
-
-def _order_intervals(search: Search, fit: Fit) -> list[Interval]:
-    reach = np.sqrt(fit.values.like(np.diag(_covariance(search, fit))).alpha)
-    ends = fit.values.alpha[:, None] + reach[:, None] * [-1, 1]
-    return [(low, high) for low, high in ends.clip(*search.options.alpha_bounds).tolist()]
-
-
-def _equation(search: Search, fit: Fit, state: int, order: Interval) -> Equation:
-    scaled, covariance = search.scaled, _covariance(search, fit)
-    units = scaled.coefficient_units(fit.values.alpha)[state]
-    terms, intervals = {}, {"alpha": order}
-    for place, (owner, term) in enumerate(np.argwhere(fit.chosen)):
-        if owner == state:
-            # The unit of a coefficient holds time^-alpha, so the order's error is part of its own.
-            value, both = fit.values.parameters[place], [place, len(fit.values.parameters) + state]
-            gradient = np.array([1, -value * math.log(scaled.given.span)])
-            block = covariance[np.ix_(both, both)]
-            reach = (
-                abs(gradient @ block @ gradient) ** 0.5 if np.isfinite(block).all() else math.inf
-            )
-            name, unit = scaled.library[term].name, units[term]
-            terms[name] = float(value * unit)
-            intervals[name] = float((value - reach) * unit), float((value + reach) * unit)
-    return Equation(scaled.names[state], float(fit.values.alpha[state]), terms, None, intervals)
-
-
-def _notes(search: Search, fit: Fit) -> list[str]:
-    """Dependences among the terms, sought along the fitted solution, where no noise hides them."""
-    scaled, given = search.scaled, search.scaled.given
-    smooth = (scaled.filled + np.nan_to_num(fit.residual)) * scaled.state_units
-    inputs = [] if given.inputs is None else [given.inputs]
-    values = np.concatenate([smooth, *inputs, given.t[..., None]], 2)[given.observed.all(2)]
-    columns = scaled.library(dict(zip(scaled.names, values.T, strict=True)))
-    notes = []
-    if len(columns) > 2 * len(scaled.library) and np.isfinite(columns).all():
-        notes = independent_columns(columns, scaled.library.names, 1e-6)[1][:3]
-    for name, order in zip(scaled.names, fit.values.alpha, strict=False):
-        low, high = search.options.alpha_bounds
-        if low < high and order in (low, high) and order not in (1, 2):
-            notes.append(f"the order of {name} is at the end of its range, {order:g}")
-    return notes

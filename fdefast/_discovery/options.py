@@ -12,6 +12,8 @@ from .terms import Library
 
 LEAST_FIELD_SAMPLES = 50
 
+Tick = Callable[[], object]
+
 
 @dataclass(frozen=True, eq=False)
 class Options:
@@ -25,7 +27,7 @@ class Options:
     progress: bool | None
 
     @contextlib.contextmanager
-    def counter(self, what: str, total: int | None = None) -> Iterator[Callable[[], object]]:
+    def counter(self, what: str, total: int | None = None) -> Iterator[Tick]:
         """Gives a function to call after each piece of work. Only long runs show it by default."""
         from tqdm import tqdm
 

@@ -39,11 +39,12 @@ def search_orders(
         return limits[:, 0]
     if free.sum() == 1:
         scan = np.linspace(*limits[free][0], 21)
-        best = int(np.argmin([objective(order) for order in scan[:, None]]))
+        losses = [objective(order) for order in scan[:, None]]
+        best = int(np.argmin(losses))
         start, around = scan[best : best + 1], [(scan[max(best - 1, 0)], scan[min(best + 1, 20)])]
-        options = {"xtol": tolerance}
+        options = {"xtol": tolerance, "maxiter": 1}  # one line search covers one dimension
         found = optimize.minimize(objective, start, method="Powell", bounds=around, options=options)
-        return orders(min(start, found.x, key=objective))
+        return orders(found.x if found.fun < losses[best] else start)
 
     def has_gathered(intermediate_result: optimize.OptimizeResult) -> bool:
         return bool(np.ptp(intermediate_result.population, axis=0).max() < 10 * tolerance)

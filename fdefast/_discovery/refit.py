@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,13 @@ import numpy as np
 from .._learning.data import Array, Data
 from .._learning.simulation import Fitted, Simulation, Unknowns
 from .._solver.errors import SolverError
-from .options import Options
+from .options import Options, Tick
 from .residuals import Spectrum, examine, noise_profile
 from .scaled import Scaled
 
 PLAUSIBLE = 6.0  # BIC units
 _MOST_FITS = 120  # in one climb
-_EXACT = 3e-6  # of a state's spread: a smaller misfit is the solver's, or the data's rounding
+EXACT = 1e-5  # of a state's spread: a smaller misfit is the solver's, or the data's rounding
 
 
 class Form(NamedTuple):
@@ -61,17 +61,15 @@ class Fit:
 class Search:
     """The fits made so far, under one model of the noise."""
 
-    def __init__(
-        self, scaled: Scaled, options: Options, noise: Array, tick: Callable[[], object]
-    ) -> None:
-        self.scaled, self.options, self._tick = scaled, options, tick
+    def __init__(self, scaled: Scaled, options: Options, noise: Array, tick: Tick) -> None:
+        self.scaled, self.options, self.tick = scaled, options, tick
         self.data = data = scaled.data
-        self.weights = np.broadcast_to(1 / np.maximum(noise, _EXACT * data.scale), data.y.shape)
+        self.weights = np.broadcast_to(1 / np.maximum(noise, EXACT * data.scale), data.y.shape)
         self.count = int(data.observed.sum())
         self.fits: dict[Form, Fit] = {}
         self._tries: dict[Form, int] = {}
         self._rtol = float(np.clip(1e-4 / self.weights.max(), 1e-9, 1e-6))
-        self._floor = float(np.mean((_EXACT * data.scale * self.weights) ** 2))
+        self._floor = float(np.mean((EXACT * data.scale * self.weights) ** 2))
         self._shape = data.dim, len(scaled.library)
         low, high = options.alpha_bounds
         self._integers = [order for order in (1, 2) if low <= order <= high and low < high]
@@ -105,7 +103,7 @@ class Search:
 
         `gradually` fits ever longer stretches, so that an oscillation cannot slip a period.
         """
-        self._tick()
+        self.tick()
         self._tries[form] = self._tries.get(form, 0) + 1
         chosen = np.zeros(self._shape, dtype=bool)
         for entry in form.terms:
@@ -155,7 +153,7 @@ class Search:
             if not shaped.is_white:
                 profile = np.ones(residual.shape)
             noise[..., state] = profile * np.sqrt(np.nanmean((residual / profile) ** 2))
-        search = Search(self.scaled, self.options, noise, self._tick)
+        search = Search(self.scaled, self.options, noise, self.tick)
         change = search.weights / self.weights
         if change.max() < 1.2 * change.min() and search._rtol > self._rtol / 10:
             return self
@@ -179,7 +177,7 @@ class Search:
         price = math.log(count) + 2 * math.log(self._shape[1])
         prices = sum(price + self._surcharges[term] for _, term in form.terms)
         # Fitted unknowns use up some of the noise, which matters on short records.
-        variance = cost / (self.count - unknowns / 2) + self._floor
+        variance = max(cost / (self.count - unknowns / 2), self._floor)
         return count * math.log(variance) + prices + orders * max(math.log(count), 4.0)
 
     def _fit_first(self, length: int, form: Form, chosen: np.ndarray, start: Unknowns) -> Fitted:

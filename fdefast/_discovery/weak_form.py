@@ -72,6 +72,10 @@ class WeakForm:
         self._records = [_Record(scaled, row, windows) for row in range(data.batch)]
         self._noise = np.maximum(scaled.noise, _LEAST_NOISE * data.scale)
         self._size = len(scaled.library)
+        sizes = range(self._size + 1 if self._size <= _MOST_TERMS_TO_ENUMERATE else 0)
+        self._subsets = [
+            subset for size in sizes for subset in itertools.combinations(range(self._size), size)
+        ]
         self._integrals: dict[float, list[Array]] = {}
 
     def propose(self, state: int, bounds: tuple[float, float]) -> list[Proposal]:
@@ -93,36 +97,34 @@ class WeakForm:
             self._integrals[alpha] = [record.integrated_windows(alpha) for record in self._records]
         pairs = list(zip(self._records, self._integrals[alpha], strict=True))
         systems = [self._system(state, alpha, *pair, row) for row, pair in enumerate(pairs)]
-        pilot, supports = np.zeros(self._size), [()]
-        for _ in range(3):
+
+        def regress(pilot: Array, supports: list[Support] | None) -> dict[Support, Proposal]:
             whitened = [
                 self._whiten(state, pilot, *pair, system)
                 for pair, system in zip(pairs, systems, strict=True)
             ]
             rows = np.vstack([rows for rows, _ in whitened])
             problem = Regression(rows[:, :-1], rows[:, -1])
-            everything = tuple(range(self._size))
-            if self._size > len(rows) / 3:
-                pilot = problem.best(None, (1e-5,))[0]
-            else:
-                pilot = problem.refit(everything)[0]
-        if self._size <= _MOST_TERMS_TO_ENUMERATE:
-            supports += [
-                subset
-                for size in everything
-                for subset in itertools.combinations(everything, size + 1)
-            ]
-        else:
-            supports += problem.path()
-        total, count = rows[:, -1] @ rows[:, -1], len(rows)
-        price, proposals = math.log(count) + 2 * math.log(self._size), {}
-        for support in supports:
-            coefficients, left = problem.refit(support)
-            # Chi-square near its expected value, and forgiving where the noise was underrated.
-            score = 2 * count * math.log1p(left * total / count) + price * len(support)
-            start = np.array([offset @ np.append(-coefficients, 1) for _, offset in whitened])
-            proposals[support] = Proposal(score, alpha, coefficients, start)
-        return proposals
+            total, count = rows[:, -1] @ rows[:, -1], len(rows)
+            price, proposals = math.log(count) + 2 * math.log(self._size), {}
+            for support in supports or self._subsets or problem.path():
+                coefficients, left = problem.refit(support)
+                # Chi-square near its expected value, and forgiving where the noise was underrated.
+                score = 2 * count * math.log1p(left * total / count) + price * len(support)
+                start = np.array([offset @ np.append(-coefficients, 1) for _, offset in whitened])
+                proposals[support] = Proposal(score, alpha, coefficients, start)
+            return proposals
+
+        # A wild pilot inflates the covariance until anything fits, so go on until the winner is
+        # the model that the covariance came from.
+        winner = tuple(range(self._size))
+        proposals = regress(np.zeros(self._size), [winner])
+        for _ in range(4):
+            pilot, proposals = winner, regress(proposals[winner].coefficients, None)
+            winner = min(proposals, key=lambda support: proposals[support].score)
+            if winner == pilot:
+                return proposals
+        return regress(proposals[winner].coefficients, [winner])
 
     def _system(
         self, state: int, alpha: float, record: _Record, integral: Array, row: int
@@ -148,9 +150,12 @@ class WeakForm:
 
         covariance = np.zeros((len(integral), len(integral)))
         for other, slope in enumerate((record.slopes @ pilot).T):
-            effect = record.windows * (other == state) - integral * slope
-            effect *= self._noise[other] / np.sqrt(record.counts)
-            covariance += effect @ effect.T
+            if other == state or slope.any():
+                noise = self._noise[other] / np.sqrt(record.counts)
+                effect = integral * (slope * noise)
+                if other == state:
+                    effect -= record.windows * noise
+                covariance += effect @ effect.T
         floor = 1e-12 * covariance.trace() + (0.1 * _LEAST_NOISE * self._data.scale[state]) ** 2
         root = np.linalg.cholesky(covariance + floor * np.eye(len(covariance)))
         starts, rows = (linalg.solve_triangular(root, part, lower=True) for part in system)
