@@ -1,6 +1,6 @@
 """Fractional differential equations for PyTorch, with compiled C++/CUDA kernels."""
 
-from . import compat, sampled, spectral
+from . import compat, datasets, sampled, spectral
 from ._discovery.discover import discover
 from ._discovery.equation import Equation, Model
 from ._discovery.orders import search_orders
@@ -23,6 +23,7 @@ __all__ = [
     "Term",
     "caputo",
     "compat",
+    "datasets",
     "discover",
     "gauss_jacobi",
     "integral",
