@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._learning.data import Array, float_array, read_alpha_bounds, read_data
+from .fields.discover import discover_field
 from .options import Options, one_number, read_field
 from .result import Discovery
 from .terms import Library, Term
@@ -62,8 +63,7 @@ def discover(
         field = read_field(t, x, y, period, t0, y0, u)
         known = [u, f"{u}_x", f"{u}_xx", f"{u}_xxx", f"{u}_xxxx", f"D_x^beta {u}", f"D_-x^beta {u}"]
         chosen = options(Library.pde(u), known, 1)
-        # FIELDS ARE DISPATCHED HERE: return discover_field(field, chosen)
-        raise NotImplementedError((field, chosen))
+        return discover_field(field, chosen)
     if period is not None or beta is not None:
         raise ValueError("period and beta are for fields: give x as well")
     data = read_data(t, y, inputs=inputs, t0=t0, y0=y0, names=names, least_samples=8)

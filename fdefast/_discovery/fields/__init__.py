@@ -1,0 +1,1 @@
+"""Discovery for fields in one space dimension: the weak form proposes, and simulation decides."""

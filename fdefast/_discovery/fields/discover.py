@@ -1,0 +1,138 @@
+"""From a field's samples to the result: the search, the verdict and the equations' intervals."""
+
+import math
+
+import numpy as np
+
+from ..._learning.data import Array
+from ..equation import Equation, Interval, Model
+from ..options import FieldData, Options
+from ..regression import spell
+from ..result import Discovery
+from .forms import STATIC, Family
+from .proposals import propose
+from .refit import Fit
+from .samples import PRECISION, Samples
+from .search import Search
+from .setting import FieldSetting
+from .smoothing import smooth
+from .space import fractional_variables
+
+_STEADY = "the field does not change with time by more than its noise"
+
+
+def discover_field(field: FieldData, options: Options) -> Discovery:
+    samples, setting = Samples.of(field), FieldSetting.of(field)
+
+    def nothing(reason: str) -> Discovery:
+        return Discovery([], False, setting, options.library, reason)
+
+    if samples.scale <= 1e-12 * np.abs(samples.u).max():
+        return nothing("the data are constant")
+    family, random = Family(samples, options), np.random.default_rng(options.seed)
+    given = 0.0 if options.noise is None else float(options.noise[0])
+    with options.counter("fits") as tick:
+        spline = smooth(samples, random)
+        search = Search(samples, family, spline, given, tick)
+        if not search.leaves_pattern():
+            return nothing(_STEADY)
+        search.run(propose(samples, family, spline, random))
+    has_pattern = search.leaves_pattern()
+    if search.best.form == STATIC:
+        return nothing("no term of the library explains the data" if has_pattern else _STEADY)
+    models = _candidates(search, family, samples)
+    rms, verdict = models[0].rms, ""
+    if has_pattern:
+        verdict = f"the best model misses the data by {rms:.3g}, in a pattern that noise lacks"
+    elif given and rms > given * (1.1 + 3 / math.sqrt(len(samples.u))) + PRECISION * samples.scale:
+        verdict = f"the best model misses the data by {rms:.3g}, and their noise is {given:.3g}"
+    notes = [] if verdict else _ambiguities(models)
+    return Discovery(models, not verdict, setting, options.library, verdict, notes)
+
+
+def _candidates(search: Search, family: Family, samples: Samples) -> list[Model]:
+    """The plausible models. The first one's intervals span those of the others."""
+    models: dict[object, Model] = {}
+    for fit in search.plausible():
+        equation, simulation = _equation(fit, family, samples.name, search.unit), fit.simulation
+        details = {
+            "initial": simulation.initial,
+            "edge_rows": np.array(fit.edge_rows, float),
+            "edge_series": fit.edge_series,
+        }
+        model = Model(
+            (equation,),
+            simulation.at(np.zeros(1), np.unique(samples.x))[0],
+            float(np.sqrt(np.mean((samples.u - fit.fitted)[~samples.exact] ** 2))),
+            search.score(fit) - search.score(search.best),
+            details,
+        )
+        if equation.terms:
+            models.setdefault((frozenset(equation.terms), equation.alpha % 1 == 0), model)
+    best, *others = models.values()
+    intervals = best.equations[0].intervals
+    for other in others:
+        for name, (low, high) in intervals.items():
+            # A model that lacks a term has it at 0; one that lacks beta has no say on it.
+            absent = (low, high) if name == "beta" else (0.0, 0.0)
+            ends = other.equations[0].intervals.get(name, absent)
+            intervals[name] = min(low, ends[0]), max(high, ends[1])
+    return [best, *others]
+
+
+def _equation(fit: Fit, family: Family, name: str, variance: float) -> Equation:
+    alpha, beta = map(float, fit.values[:2])
+    free, coefficients = family.unknowns(fit.form), family.coefficients(fit.values)
+    # The coefficients' units move with the orders, so the orders' errors reach them.
+    gradients = np.zeros((len(fit.values),) * 2)
+    gradients[:2, :2] = np.eye(2)
+    gradients[2:, 2:] = np.diag(family.coefficients(np.append([alpha, beta], 1 + 0 * coefficients)))
+    for order in (0, 1):
+        moved = fit.values + 1e-6 * (np.arange(len(fit.values)) == order)
+        gradients[2:, order] = (family.coefficients(moved) - coefficients) / 1e-6
+    errors = _errors(fit, free, gradients, variance)
+    intervals = {"alpha": _alpha_interval(fit, family, variance)}
+    is_whole = beta == 2 and all(family.library[i].function is None for i in fit.form.support)
+    has_beta = fit.form.beta is not None and not is_whole
+    if has_beta:
+        low, high = min(family.betas)[0], max(family.betas)[1]
+        intervals["beta"] = max(beta - errors[1], low), min(beta + errors[1], high)
+    terms: dict[str, float] = {}
+    for index in fit.form.support:
+        term, error = family.library[index].name, errors[2 + index]
+        for variable in fractional_variables(name) if is_whole else ():
+            term = term.replace(variable, f"{name}_xx")
+        terms[term] = terms.get(term, 0.0) + float(coefficients[index])
+        intervals[term] = terms[term] - error, terms[term] + error
+    return Equation(name, alpha, terms, beta if has_beta else None, intervals)
+
+
+def _errors(fit: Fit, free: list[int], gradients: Array, variance: float) -> list[float]:
+    """Half the 95 % interval of each function of the values whose gradient is a row."""
+    gram = fit.curvature[np.ix_(free, free)]
+    norms = np.sqrt(gram.diagonal()) + 1e-100
+    rows = gradients[:, free] / norms
+    spread = np.linalg.solve(gram / norms / norms[:, None] + 1e-13 * np.eye(len(free)), rows.T)
+    return (1.96 * np.sqrt(variance * np.abs(np.sum(rows * spread.T, 1)))).tolist()
+
+
+def _alpha_interval(fit: Fit, family: Family, variance: float) -> Interval:
+    """Also for an order that is reported as an integer: how far from it might it be?"""
+    free = sorted({0, *family.unknowns(fit.form)})
+    alpha, error = fit.values[0], _errors(fit, free, np.eye(len(fit.values))[:1], variance)[0]
+    low, high = min(family.alphas)[0], max(ends[1] for ends in family.alphas)
+    return float(max(alpha - error, low)), float(min(alpha + error, high))
+
+
+def _ambiguities(models: list[Model]) -> list[str]:
+    best, notes = models[0].equations[0].terms, []
+    for model in models[1:4]:
+        rival = model.equations[0].terms
+        ours, theirs = (
+            {k: a[k] for k in a if k not in b} for a, b in ((best, rival), (rival, best))
+        )
+        if ours and theirs:
+            notes.append(
+                f"the terms are dependent on these data: {spell(ours)} acts as {spell(theirs)}"
+            )
+    return notes

@@ -1,0 +1,117 @@
+"""Proposals from the weak form: u - u(0) = I^alpha F(u), against smooth test functions."""
+
+import itertools
+import math
+
+import numpy as np
+from numpy.polynomial import legendre
+
+from ..._learning.data import Array
+from ..regression import Regression, Support
+from .forms import MOST_TERMS, Family, Form, Guess, Range
+from .mesh import Mesh
+from .samples import Samples
+from .simulator import Dynamics
+from .smoothing import Spline
+from .space import make_space
+
+_BEAM = 4  # supports of each size that are extended by a term
+_MOST_PROPOSALS = 6
+
+
+class _WeakForm:
+    """The regression at each pair of orders on a grid. Its last column is the target."""
+
+    def __init__(
+        self, samples: Samples, family: Family, spline: Spline, random: np.random.Generator
+    ) -> None:
+        self._family = family
+        space = make_space(samples.x, samples.period, min(2 * spline.shape[1] + 17, 255))
+        mesh = Mesh(samples.earliest, math.ceil(spline.shape[0] / 16))
+        t, in_space = mesh.times[1:], space.tests(max(spline.shape[1] // 2, 4) | 1)
+        # A second, slightly disturbed field shows how much each model amplifies noise.
+        fields = np.stack([spline.at(t, space.nodes)] * 2)
+        disturbance = random.standard_normal(spline.shape) * (1e-4 * samples.scale)
+        fields[1] += spline.at(t, space.nodes, disturbance)
+        everything = tuple(range(len(family.library)))
+        betas = _grid(family.betas) if family.has_beta(everything) else _grid(family.betas)[-1:]
+        columns = {}
+        for beta, _ in betas:
+            with np.errstate(all="ignore"):
+                terms = Dynamics(space, samples.name, family.library, t[:0], beta).columns(fields)
+            columns[beta] = in_space @ np.nan_to_num(terms * family.units(beta), 0, 0, 0, 0)
+        target = in_space @ fields[..., None]
+        self.orders, systems = list(itertools.product(_grid(family.alphas), betas)), []
+        for alpha, _ in _grid(family.alphas):
+            tests = _time_tests(t, samples.t[0], max(spline.shape[0] * 2 // 3, 5), math.ceil(alpha))
+            integrated, left = tests @ mesh.integral(alpha), np.tensordot(tests, target, (1, 1))
+            for beta, _ in betas:
+                both = np.concatenate([np.tensordot(integrated, columns[beta], (1, 1)), left], -1)
+                systems.append(both.swapaxes(0, 1).reshape(2, -1, both.shape[-1]))
+        plain, disturbed = np.stack(systems, 1)
+        self.systems, noise = plain, disturbed - plain
+        self._norms = np.linalg.norm(plain, axis=1, keepdims=True) + 1e-300
+        self._gram, self._noise_gram = (
+            (part / self._norms).swapaxes(1, 2) @ (part / self._norms) for part in (plain, noise)
+        )
+
+    def best(self, support: Support) -> tuple[float, Guess]:
+        """The least misfit over the orders, in units of the noise that the model lets through.
+
+        The plain misfit would be least at order 0, where I^alpha u = u explains anything.
+        """
+        chosen, size = np.array([*support, -1]), len(support)
+        gram, noise = (part[:, chosen[:, None], chosen] for part in (self._gram, self._noise_gram))
+        solved = np.linalg.solve(gram[:, :-1, :-1] + 1e-12 * np.eye(size), gram[:, :-1, -1:])[
+            ..., 0
+        ]
+        mix = np.column_stack([solved, -np.ones(len(solved))])
+        left, passed = (np.einsum("gi,gij,gj->g", mix, part, mix) for part in (gram, noise))
+        misfits = (left.clip(0) + 1e-10) / (np.abs(passed) + 1e-300)
+        at = int(misfits.argmin())
+        (alpha, alphas), (beta, betas) = self.orders[at]
+        values, norms = np.zeros(2 + len(self._family.library)), self._norms[at, 0]
+        values[:2] = alpha, beta
+        values[2 + chosen[:-1]] = solved[at] * norms[-1] / norms[chosen[:-1]]
+        has_beta = self._family.has_beta(support)
+        return misfits[at], Guess(Form(support, alphas, betas if has_beta else None), values)
+
+
+def propose(
+    samples: Samples, family: Family, spline: Spline, random: np.random.Generator
+) -> list[Guess]:
+    """The best few models of each size, smallest first, for as long as a further term pays."""
+    weak, count = _WeakForm(samples, family, spline, random), len(family.library)
+    systems = weak.systems[:: len(weak.systems) // 12 + 1]
+    sparse = {s for each in systems for s in Regression(each[:, :-1], each[:, -1]).path([1e-5])}
+    beam: list[Support] = [()]
+    promising: list[tuple[float, Guess]] = []
+    least = math.inf
+    for size in range(1, min(MOST_TERMS, count) + 1):
+        grown = {tuple(sorted({*support, term})) for support in beam for term in range(count)}
+        supports = sorted(support for support in grown | sparse if len(support) == size)
+        ranked = sorted(map(weak.best, supports), key=lambda pair: pair[0])[:_BEAM]
+        beam = [guess.form.support for _, guess in ranked]
+        promising += [pair for pair in ranked if pair[0] < min(0.6 * least, 1.5 * ranked[0][0])]
+        least = min(least, ranked[0][0])
+    # What a term must gain at the outset, so that small models are not crowded out.
+    promising.sort(key=lambda pair: pair[0] * 2 ** len(pair[1].form.support))
+    guesses = [guess for _, guess in promising[:_MOST_PROPOSALS]]
+    return sorted(guesses, key=lambda guess: len(guess.form.support))
+
+
+def _grid(ranges: list[Range]) -> list[tuple[float, Range]]:
+    """Orders some 0.07 apart, each with its range. A fit starts with free orders if it may."""
+    free = [ends for ends in ranges if ends[0] < ends[1]] or ranges
+    return [
+        (float(order), (low, high))
+        for low, high in free
+        for order in np.linspace(low, high, 1 + math.ceil((high - low) / 0.07))
+    ]
+
+
+def _time_tests(t: Array, first: float, count: int, blind_to: int) -> Array:
+    """Orthonormal tests on the span of the data, which the first `blind_to` powers of t pass."""
+    root = np.sqrt(np.gradient(t) * (t >= first))[:, None]
+    powers = legendre.legvander(2 * (t - first).clip(0) / (1 - first) - 1, count + blind_to - 1)
+    return (np.linalg.qr(root * powers)[0][:, blind_to:] * root).T
