@@ -1,5 +1,6 @@
 """The entry point: checks the arguments once, and hands them to a method."""
 
+import dataclasses
 import keyword
 import re
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 
 from .._learning.data import Array, float_array, read_alpha_bounds, read_data
 from .fields.discover import discover_field
+from .ode import discover_curves
 from .options import Options, one_number, read_field
 from .result import Discovery
 from .terms import Library, Term
@@ -44,7 +46,7 @@ def discover(
         raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}")
     lowest, highest = read_alpha_bounds(alpha_bounds)
     in_time = _bounds("alpha", alpha, (max(lowest, min(_LOWEST_ORDER, highest / 2)), highest))
-    in_space = _bounds("beta", beta, (1.0 + _LOWEST_ORDER, 2.0))
+    in_space = _bounds("beta", beta, (0.2 if method == "refit" else 1.0 + _LOWEST_ORDER, 2.0))
 
     def options(default: Library, known: Sequence[str], states: int) -> Options:
         terms = default if library is None else Library(library)
@@ -67,7 +69,12 @@ def discover(
     if period is not None or beta is not None:
         raise ValueError("period and beta are for fields: give x as well")
     data = read_data(t, y, inputs=inputs, t0=t0, y0=y0, names=names, least_samples=8)
-    raise NotImplementedError(data)
+    variables = _variables([*data.names, *data.input_names])
+    states = variables[: data.dim]
+    data = dataclasses.replace(data, names=states, input_names=variables[data.dim :])
+    known = [*variables, "t", *(f"{state}_{rate}" for state in states for rate in ("t", "tt"))]
+    default = Library.polynomial(variables, 3 if len(variables) == 1 else 2)
+    return discover_curves(data, options(default, known, data.dim))
 
 
 def _bounds(name: str, order: Any, free: tuple[float, float]) -> tuple[float, float]:

@@ -16,7 +16,6 @@ from .space import fractional_variables
 Range = tuple[float, float]  # of an order; equal ends fix it
 
 MOST_TERMS = 6
-_GAP = 0.02  # a free order stays this far above the integer below it, where the operator jumps
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,8 @@ class Family:
 
     def __init__(self, samples: Samples, options: Options) -> None:
         self.library, self._samples = options.library, samples
-        self.alphas, self.betas = _ranges(options.alpha_bounds), _ranges(options.beta_bounds)
+        self.alphas = _ranges(options.alpha_bounds, 1.0, 1.02)
+        self.betas = _ranges(options.beta_bounds, 0.95, 1.05)  # nearer to 1, the term is u_x
         # How often each term holds D_x^beta. Any power would do for one that is no monomial.
         self._powers = np.array(
             [
@@ -97,11 +97,11 @@ class Family:
                 yield from self.forms(tuple(sorted(terms)))  # type: ignore[type-var, arg-type]
 
 
-def _ranges(bounds: Range) -> list[Range]:
-    """The stretches between integers, and each integer on its own."""
+def _ranges(bounds: Range, below: float, above: float) -> list[Range]:
+    """The stretches up to `below` and from `above`, since the operator jumps past order 1, and each
+    integer that ends one."""
     low, high = bounds
-    if low == high:
-        return [bounds]
-    stretches = [(low, min(high, 1.0)), (max(low, 1 + _GAP), high)]
+    stretches = [(low, min(high, below)), (max(low, above), high)]
+    stretches = [ends for ends in stretches if ends[0] < ends[1]]
     integers = [(whole, whole) for whole in (1.0, 2.0) if low <= whole <= high]
-    return [ends for ends in stretches if ends[0] < ends[1]] + integers or [bounds]
+    return stretches + [ends for ends in integers if ends[0] in (below, 2)] or [bounds]
