@@ -7,6 +7,7 @@ from ._discovery.orders import search_orders
 from ._discovery.regression import stridge
 from ._discovery.result import Discovery
 from ._discovery.terms import Library, Term
+from ._discovery.walks.discover import discover_walk
 from ._operators.functions import caputo, integral, riemann_liouville
 from ._operators.gauss_jacobi import gauss_jacobi
 from ._operators.mittag_leffler import mittag_leffler
@@ -25,6 +26,7 @@ __all__ = [
     "compat",
     "datasets",
     "discover",
+    "discover_walk",
     "gauss_jacobi",
     "integral",
     "last_path",

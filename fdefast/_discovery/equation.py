@@ -84,3 +84,13 @@ class Model:
             return lines[0]
         body = " \\\\\n".join(line.replace(" = ", " &= ", 1) for line in lines)
         return f"\\begin{{aligned}}\n{body}\n\\end{{aligned}}"
+
+
+def span_intervals(models: list[Model]) -> None:
+    """Widen the first model's intervals to hold those of the others, which are as plausible."""
+    for model in models[1:]:
+        for best, other in zip(models[0].equations, model.equations, strict=True):
+            for name, (low, high) in best.intervals.items():
+                # A model that lacks a term has it at 0; one that lacks beta has no say on it.
+                ends = other.intervals.get(name, (low, high) if name == "beta" else (0.0, 0.0))
+                best.intervals[name] = min(low, ends[0]), max(high, ends[1])

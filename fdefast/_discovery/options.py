@@ -97,3 +97,10 @@ def one_number(name: str, value: Any) -> float:
     if array.size != 1 or not np.isfinite(array).all():
         raise ValueError(f"{name} must be one finite number, not {value}")
     return array.item()
+
+
+def read_axis(name: str, values: Any) -> Array:
+    axis = np.atleast_1d(float_array(name, values))
+    if axis.ndim != 1 or not axis.size or not np.isfinite(axis).all():
+        raise ValueError(f"{name} must be a 1-D array of finite numbers, not shape {axis.shape}")
+    return axis

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..._learning.data import Array
-from ..equation import Equation, Interval, Model
+from ..equation import Equation, Interval, Model, span_intervals
 from ..options import FieldData, Options
 from ..regression import spell
 from ..result import Discovery
@@ -36,18 +36,31 @@ def discover_field(field: FieldData, options: Options) -> Discovery:
         search = Search(samples, family, spline, given, tick)
         if not search.leaves_pattern():
             return nothing(_STEADY)
-        search.run(propose(samples, family, spline, random))
-    has_pattern = search.leaves_pattern()
-    if search.best.form == STATIC:
-        return nothing("no term of the library explains the data" if has_pattern else _STEADY)
-    models = _candidates(search, family, samples)
-    rms, verdict = models[0].rms, ""
-    if has_pattern:
-        verdict = f"the best model misses the data by {rms:.3g}, in a pattern that noise lacks"
-    elif given and rms > given * (1.1 + 3 / math.sqrt(len(samples.u))) + PRECISION * samples.scale:
-        verdict = f"the best model misses the data by {rms:.3g}, and their noise is {given:.3g}"
+        inside, outside = propose(samples, family, spline, random)
+        search.run(inside)
+        models, is_static = _candidates(search, family, samples), search.best.form == STATIC
+        verdict = _misfit(search, samples, given)
+        if (rival := search.challenge(outside)) and not search.leaves_pattern():
+            equation = _equation(rival, family, samples.name, search.unit)
+            verdict = f"terms that the library lacks explain the data better, as in {equation}"
+    if is_static:
+        return nothing(verdict or _STEADY)
     notes = [] if verdict else _ambiguities(models)
     return Discovery(models, not verdict, setting, options.library, verdict, notes)
+
+
+def _misfit(search: Search, samples: Samples, given: float) -> str:
+    """How the best fit falls short of the noise, if it does."""
+    rms = _rms(search.best, samples)
+    if search.leaves_pattern():
+        return f"the best model misses the data by {rms:.3g}, in a pattern that noise lacks"
+    if given and rms > given * (1.1 + 3 / math.sqrt(len(samples.u))) + PRECISION * samples.scale:
+        return f"the best model misses the data by {rms:.3g}, and their noise is {given:.3g}"
+    return ""
+
+
+def _rms(fit: Fit, samples: Samples) -> float:
+    return float(np.sqrt(np.mean((samples.u - fit.fitted)[~samples.exact] ** 2)))
 
 
 def _candidates(search: Search, family: Family, samples: Samples) -> list[Model]:
@@ -63,21 +76,14 @@ def _candidates(search: Search, family: Family, samples: Samples) -> list[Model]
         model = Model(
             (equation,),
             simulation.at(np.zeros(1), np.unique(samples.x))[0],
-            float(np.sqrt(np.mean((samples.u - fit.fitted)[~samples.exact] ** 2))),
+            _rms(fit, samples),
             search.score(fit) - search.score(search.best),
             details,
         )
         if equation.terms:
             models.setdefault((frozenset(equation.terms), equation.alpha % 1 == 0), model)
-    best, *others = models.values()
-    intervals = best.equations[0].intervals
-    for other in others:
-        for name, (low, high) in intervals.items():
-            # A model that lacks a term has it at 0; one that lacks beta has no say on it.
-            absent = (low, high) if name == "beta" else (0.0, 0.0)
-            ends = other.equations[0].intervals.get(name, absent)
-            intervals[name] = min(low, ends[0]), max(high, ends[1])
-    return [best, *others]
+    span_intervals(list(models.values()))
+    return list(models.values())
 
 
 def _equation(fit: Fit, family: Family, name: str, variance: float) -> Equation:
@@ -125,13 +131,16 @@ def _alpha_interval(fit: Fit, family: Family, variance: float) -> Interval:
 
 
 def _ambiguities(models: list[Model]) -> list[str]:
-    best, notes = models[0].equations[0].terms, []
-    for model in models[1:4]:
-        rival = model.equations[0].terms
+    """A sentence on each rival of the best model that has other terms in the place of its own."""
+    best, notes = models[0].equations[0], []
+    for (rival,) in (model.equations for model in models[1:4]):
         ours, theirs = (
-            {k: a[k] for k in a if k not in b} for a, b in ((best, rival), (rival, best))
+            {name: value for name, value in one.terms.items() if name not in other.terms}
+            for one, other in ((best, rival), (rival, best))
         )
-        if ours and theirs:
+        # An order just short of 2 is no other term than u_xx.
+        twins = {f"{best.state}_xx", *fractional_variables(best.state)}
+        if ours and theirs and not {*ours, *theirs} <= twins:
             notes.append(
                 f"the terms are dependent on these data: {spell(ours)} acts as {spell(theirs)}"
             )

@@ -10,12 +10,14 @@ import numpy as np
 from ..._learning.data import Array
 from ..options import Options
 from ..regression import Support
+from ..terms import Library
 from .samples import Samples
 from .space import fractional_variables
 
 Range = tuple[float, float]  # of an order; equal ends fix it
 
 MOST_TERMS = 6
+_FURTHER_TERMS = "@_xx, D_-x^beta @, @_xxxx, @^3, @_x^2"
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,22 @@ class Guess:
 
 
 class Family:
-    """All the forms that a library and the bounds on the orders allow."""
+    """All the forms that a library and the bounds on the orders allow.
+
+    The user's terms are the first `offered` of `library`. The rest are common terms that the user
+    left out: if they explain the data better, no equation of the user's terms is to be trusted.
+    """
 
     def __init__(self, samples: Samples, options: Options) -> None:
-        self.library, self._samples = options.library, samples
+        common = Library.pde(samples.name) + _FURTHER_TERMS.replace("@", samples.name).split(", ")
+        known = [term.powers for term in options.library]
+        names = options.library.names
+        absent = [term for term in common if term.powers not in known and term.name not in names]
+        self.library, self.offered = options.library + absent, len(options.library)
+        self._samples = samples
         self.alphas = _ranges(options.alpha_bounds, 1.0, 1.02)
         self.betas = _ranges(options.beta_bounds, 0.95, 1.05)  # nearer to 1, the term is u_x
+        self.usual_beta = max(sum(ends) / 2 for ends in _freest(self.betas))
         # How often each term holds D_x^beta. Any power would do for one that is no monomial.
         self._powers = np.array(
             [
@@ -57,10 +69,13 @@ class Family:
             ]
         )
         self._order_price = math.log(len(samples.u))
-        self.term_price = self._order_price + 2 * math.log(len(self.library))
+        self.term_price = self._order_price + 2 * math.log(self.offered)
 
     def has_beta(self, support: Support) -> bool:
         return bool(self._powers[list(support)].any())
+
+    def is_offered(self, form: Form) -> bool:
+        return all(term < self.offered for term in form.support)
 
     def units(self, beta: float) -> Array:
         """Scaled coefficients times these are the true ones, for a time span of 1.
@@ -88,13 +103,29 @@ class Family:
         betas = self.betas if self.has_beta(support) else [None]
         return [Form(support, *orders) for orders in itertools.product(self.alphas, betas)]
 
-    def neighbours(self, support: Support) -> Iterator[Form]:
-        """The forms with one term dropped, added or exchanged, or only other orders."""
-        others = [term for term in range(len(self.library)) if term not in support]
-        for dropped, added in itertools.product([None, *support], [None, *others]):
-            terms = [term for term in (*support, added) if term not in (dropped, None)]
-            if len(terms) <= MOST_TERMS:
-                yield from self.forms(tuple(sorted(terms)))  # type: ignore[type-var, arg-type]
+    def neighbours(self, support: Support, count: int) -> Iterator[Form]:
+        """The forms with one term dropped, added or exchanged, or only other orders.
+
+        They draw on the first `count` terms.
+        """
+        others = [term for term in range(count) if term not in support]
+        shorter = [support, *itertools.combinations(support, max(len(support) - 1, 0))]
+        for kept, added in itertools.product(shorter, [(), *((term,) for term in others)]):
+            if len(kept + added) <= MOST_TERMS:
+                yield from self.forms(tuple(sorted(kept + added)))
+
+
+def grid(ranges: list[Range]) -> list[tuple[float, Range]]:
+    """Orders some 0.07 apart, each with its range. A fit starts with free orders if it may."""
+    return [
+        (float(order), (low, high))
+        for low, high in _freest(ranges)
+        for order in np.linspace(low, high, 1 + math.ceil((high - low) / 0.07))
+    ]
+
+
+def _freest(ranges: list[Range]) -> list[Range]:
+    return [ends for ends in ranges if ends[0] < ends[1]] or ranges
 
 
 def _ranges(bounds: Range, below: float, above: float) -> list[Range]:

@@ -8,7 +8,7 @@ from numpy.polynomial import legendre
 
 from ..._learning.data import Array
 from ..regression import Regression, Support
-from .forms import MOST_TERMS, Family, Form, Guess, Range
+from .forms import MOST_TERMS, Family, Form, Guess, grid
 from .mesh import Mesh
 from .samples import Samples
 from .simulator import Dynamics
@@ -33,16 +33,15 @@ class _WeakForm:
         fields = np.stack([spline.at(t, space.nodes)] * 2)
         disturbance = random.standard_normal(spline.shape) * (1e-4 * samples.scale)
         fields[1] += spline.at(t, space.nodes, disturbance)
-        everything = tuple(range(len(family.library)))
-        betas = _grid(family.betas) if family.has_beta(everything) else _grid(family.betas)[-1:]
+        betas = grid(family.betas)
         columns = {}
         for beta, _ in betas:
             with np.errstate(all="ignore"):
                 terms = Dynamics(space, samples.name, family.library, t[:0], beta).columns(fields)
             columns[beta] = in_space @ np.nan_to_num(terms * family.units(beta), 0, 0, 0, 0)
         target = in_space @ fields[..., None]
-        self.orders, systems = list(itertools.product(_grid(family.alphas), betas)), []
-        for alpha, _ in _grid(family.alphas):
+        self.orders, systems = list(itertools.product(grid(family.alphas), betas)), []
+        for alpha, _ in grid(family.alphas):
             tests = _time_tests(t, samples.t[0], max(spline.shape[0] * 2 // 3, 5), math.ceil(alpha))
             integrated, left = tests @ mesh.integral(alpha), np.tensordot(tests, target, (1, 1))
             for beta, _ in betas:
@@ -79,11 +78,24 @@ class _WeakForm:
 
 def propose(
     samples: Samples, family: Family, spline: Spline, random: np.random.Generator
-) -> list[Guess]:
-    """The best few models of each size, smallest first, for as long as a further term pays."""
-    weak, count = _WeakForm(samples, family, spline, random), len(family.library)
+) -> tuple[list[Guess], list[Guess]]:
+    """Promising models of the offered terms, and any of other terms that seem to beat them."""
+    weak = _WeakForm(samples, family, spline, random)
+    inside, everything = _promising(weak, family.offered), _promising(weak, len(family.library))
+
+    def to_beat(size: int) -> float:
+        return min(misfit for misfit, guess in inside if len(guess.form.support) <= size)
+
+    outside = [
+        guess for misfit, guess in everything if misfit < 0.7 * to_beat(len(guess.form.support))
+    ]
+    return [guess for _, guess in inside[:_MOST_PROPOSALS]], outside[:2]
+
+
+def _promising(weak: _WeakForm, count: int) -> list[tuple[float, Guess]]:
+    """The best few models of each size that beat all smaller ones, of the first `count` terms."""
     systems = weak.systems[:: len(weak.systems) // 12 + 1]
-    sparse = {s for each in systems for s in Regression(each[:, :-1], each[:, -1]).path([1e-5])}
+    sparse = {s for each in systems for s in Regression(each[:, :count], each[:, -1]).path([1e-5])}
     beam: list[Support] = [()]
     promising: list[tuple[float, Guess]] = []
     least = math.inf
@@ -92,22 +104,10 @@ def propose(
         supports = sorted(support for support in grown | sparse if len(support) == size)
         ranked = sorted(map(weak.best, supports), key=lambda pair: pair[0])[:_BEAM]
         beam = [guess.form.support for _, guess in ranked]
-        promising += [pair for pair in ranked if pair[0] < min(0.6 * least, 1.5 * ranked[0][0])]
+        promising += [pair for pair in ranked if pair[0] <= min(0.6 * least, 1.5 * ranked[0][0])]
         least = min(least, ranked[0][0])
-    # What a term must gain at the outset, so that small models are not crowded out.
-    promising.sort(key=lambda pair: pair[0] * 2 ** len(pair[1].form.support))
-    guesses = [guess for _, guess in promising[:_MOST_PROPOSALS]]
-    return sorted(guesses, key=lambda guess: len(guess.form.support))
-
-
-def _grid(ranges: list[Range]) -> list[tuple[float, Range]]:
-    """Orders some 0.07 apart, each with its range. A fit starts with free orders if it may."""
-    free = [ends for ends in ranges if ends[0] < ends[1]] or ranges
-    return [
-        (float(order), (low, high))
-        for low, high in free
-        for order in np.linspace(low, high, 1 + math.ceil((high - low) / 0.07))
-    ]
+    # A term must halve the misfit, or large models would crowd out the small ones.
+    return sorted(promising, key=lambda pair: pair[0] * 2 ** len(pair[1].form.support))
 
 
 def _time_tests(t: Array, first: float, count: int, blind_to: int) -> Array:

@@ -136,15 +136,14 @@ class _Trial:
         self._values, self.unknowns = np.zeros_like(guess.values), family.unknowns(form)
         self._values[self.unknowns] = guess.values[self.unknowns]
         self._values[0] = np.clip(guess.values[0], *form.alpha)
-        self._values[1] = np.clip(guess.values[1], *(form.beta or (0, 2)))
+        self._values[1] = np.clip(guess.values[1], *form.beta) if form.beta else family.usual_beta
         self._u = near.at(refitter.mesh.times, space.nodes)
         initial = np.zeros((math.ceil(form.alpha[1]), space.size))
         initial[0] = self._u[0]
         if isinstance(near, Simulation) and len(near.initial) == len(initial):
             initial = near.initial @ near.space.interpolation(space.nodes).T
         self._rows = self._edge_rows()
-        self._functionals = edge_functionals(space, self._rows)
-        at_edges = self._u[1:] @ self._functionals.T
+        at_edges = self._u[1:] @ edge_functionals(space, self._rows).T
         series = np.linalg.lstsq(refitter.edge_basis, at_edges, None)[0]
         self._states, self.nuisances = initial.size, initial.size + series.size
         self.start = np.concatenate([initial.ravel(), series.ravel(), self._values[self.unknowns]])
@@ -155,7 +154,7 @@ class _Trial:
         initial, series, values[self.unknowns] = np.split(point, [self._states, self.nuisances])
         initial = initial.reshape(-1, refitter.space.size)
         series = series.reshape(refitter.resolution.edge_terms, len(self._rows))
-        edges = Edges(self._rows, self._functionals, refitter.edge_basis @ series)
+        edges = Edges(refitter.space, self._rows, refitter.edge_basis @ series)
         dynamics = self._dynamics(values)
         simulation = Simulation(dynamics, refitter.mesh, values[0], initial, edges, self._u)
         return _Point(values, series, simulation)
@@ -220,9 +219,10 @@ class _Trial:
             forcing[..., count + 1] = (dynamics(u) - self._dynamics(lowered)(u)) / _ORDER_STEP
         columns = replace(dynamics, terms=family.library).columns(u) * family.units(values[1])
         forcing[..., count + 2 : -1] = np.where(np.isfinite(columns).all((0, 1)), columns, 0)
-        forcing[:, self._rows] = 0
-        for index, row in enumerate(self._rows):
-            forcing[:, row, self._states + index : count : len(self._rows)] = refitter.edge_basis
-        simulation.respond(forcing)
+        at_edges = np.zeros((len(forcing), len(self._rows), fields.shape[-1]))
+        at_edges[..., self._states : count] = np.kron(
+            refitter.edge_basis[:, None], np.eye(len(self._rows))
+        )
+        simulation.respond(forcing, at_edges)
         fields[0, nodes, nodes], fields[..., -1] = 1, simulation.u
         return fields

@@ -2,19 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ..._learning.data import Array
 from ..._solver.errors import SolverError
-from .forms import STATIC, Family, Form, Guess
+from ..refit import PLAUSIBLE
+from .forms import STATIC, Family, Form, Guess, Range
 from .refit import Fit, Refitter, Resolution
 from .samples import Noise, Samples
 from .simulator import Simulation
 from .smoothing import Spline
 
-PLAUSIBLE = 6.0  # units of the information criterion
 _MOST_ROUNDS, _REFITS_A_ROUND, _LOOK_AHEAD = 8, 6, 3
 _MOST_NODES, _MOST_NODES_BY_WAVES, _MOST_EDGE_TERMS = 129, 257, 64
 _HIGHEST_LEVEL = 8
@@ -41,6 +41,7 @@ class Search:
         self._refitter = Refitter(samples, family, noise, resolution)
         self._fits: dict[Form, Fit] = {}
         self._tried: set[Form] = set()
+        self._tuned_cost = math.inf
         self._try(Guess(STATIC, np.append([1.0, 2.0], np.zeros(len(family.library)))), spline)
 
     @property
@@ -63,27 +64,35 @@ class Search:
         return self.noise.leaves_pattern(self._samples, self.best.fitted)
 
     def run(self, proposals: list[Guess]) -> None:
+        """Find the best forms of the offered terms."""
         for guess in proposals:
             self._try(guess, self._spline, 12)
-        tuned = None
-        for _ in range(_MOST_ROUNDS):
-            # Neighbours at the coarse resolution come first, if the best form is still far off.
-            if tuned is None or self.best.cost < 0.8 * tuned:
-                self._tune()
-                tuned = self.best.cost
-            leader = self.best
-            for guess in self._promising(leader)[:_REFITS_A_ROUND]:
-                self._try(guess, leader.simulation)
-                if self.best is not leader:
-                    break
-            else:
-                return
+        self._tune()
+        self._descend(self._leads)
+
+    def challenge(self, proposals: list[Guess]) -> Fit | None:
+        """After `run`, a fit that needs other terms and that no offered form comes close to."""
+        family, chosen = self._family, set(self.best.form.support)
+        for guess in proposals:
+            if not chosen <= set(guess.form.support):  # the linearisation will speak for these
+                self._try(guess, self.best.simulation, 12)
+
+        def leads(leader: Fit) -> Iterator[tuple[Guess, Fit]]:
+            is_ahead = not family.is_offered(leader.form)
+            for guess, excess in self._untried(leader, len(family.library))[:_REFITS_A_ROUND]:
+                if excess < (0 if is_ahead else -PLAUSIBLE):
+                    yield guess, leader
+
+        self._descend(leads)
+        return None if any(family.is_offered(fit.form) for fit in self.plausible()) else self.best
 
     def plausible(self) -> list[Fit]:
         """The fits that the data cannot tell from the best, best first."""
         best = self.best
 
         def margin(fit: Fit) -> float:
+            if set(fit.form.support) >= set(best.form.support):
+                return PLAUSIBLE
             # Unlike forms absorb different noise in their nuisances, which blurs their difference.
             apart = np.sum(((fit.fitted - best.fitted) * self.noise.weights) ** 2)
             blur = math.sqrt(2 * max(apart - abs(fit.cost - best.cost), 0))
@@ -91,6 +100,36 @@ class Search:
 
         fits = sorted(self._fits.values(), key=self.score)
         return [fit for fit in fits if self.score(fit) - self.score(best) <= margin(fit)]
+
+    def _descend(self, leads: Callable[[Fit], Iterator[tuple[Guess, Fit]]]) -> None:
+        """Refit the leads of the best fit, each from its origin, until none takes its place."""
+        for _ in range(_MOST_ROUNDS):
+            if self.best.cost < 0.8 * self._tuned_cost:
+                self._tune()
+            leader = self.best
+            for guess, origin in leads(leader):
+                self._try(guess, origin.simulation)
+                if self.best is not leader:
+                    break
+            else:
+                return
+
+    def _leads(self, leader: Fit) -> Iterator[tuple[Guess, Fit]]:
+        """The neighbours that may be plausible, and then the simpler forms of plausible rivals."""
+        offered, own = self._family.offered, leader.form.support
+
+        def margin(form: Form) -> float:
+            is_other = len(form.support) <= len(own) and form.support != own
+            return self._reach(leader) if is_other else PLAUSIBLE + 2
+
+        untried = self._untried(leader, offered)
+        near = [guess for guess, excess in untried if excess < margin(guess.form)]
+        yield from ((guess, leader) for guess in near[:_REFITS_A_ROUND])
+        rivals = [fit for fit in self.plausible() if not set(own) <= set(fit.form.support)]
+        for rival in rivals[:_REFITS_A_ROUND]:
+            yield from (
+                (guess, rival) for guess, excess in self._untried(rival, 0)[:1] if excess < 0
+            )
 
     def _try(self, guess: Guess, near: Spline | Simulation, evaluations: int = 20) -> None:
         self._tried.add(guess.form)
@@ -115,6 +154,7 @@ class Search:
                 if best.cost > 0.8 * cost or noise.allowance > len(noise.weights) / 2:
                     break
         self._refitter, self._fits, self._tried = refitter, {best.form: best}, {best.form}
+        self._tuned_cost = best.cost
         for rival in rivals:
             if len(rival.form.support) <= len(best.form.support):
                 self._try(rival, best.simulation)
@@ -148,35 +188,31 @@ class Search:
         """How far above the fit's score a form that is no larger may seem, and yet be plausible."""
         return PLAUSIBLE + 3 * fit.nuisances / self.unit
 
-    def _promising(self, fit: Fit) -> list[Guess]:
-        """The untried forms that the fit's linearisation expects to be plausible, best first."""
+    def _untried(self, fit: Fit, count: int) -> list[tuple[Guess, float]]:
+        """Forms near the fit's, of the first `count` terms and its own, best first. Each comes with
+        the score above the fit's that the fit's linearisation expects of it."""
         expected: dict[Form, tuple[float, Array]] = {}
-        support = fit.form.support
+        family, support = self._family, fit.form.support
         for _ in range(_LOOK_AHEAD):
-            for form in self._family.neighbours(support):
-                if form not in expected:
+            for form in family.neighbours(support, count):
+                # A term that is absent is linearised at one order, and says nothing of others.
+                is_blind = form.beta and not fit.form.beta and not _holds(form.beta, fit.values[1])
+                if form not in expected and not is_blind:
                     cost, values = self._predict(fit, form)
-                    expected[form] = cost / self.unit + self._family.price(form), values
+                    expected[form] = cost / self.unit + family.price(form), values
             if support == (support := min(expected, key=lambda form: expected[form][0]).support):
                 break
+        forms = [form for form in expected if form not in self._tried]
+        forms.sort(key=lambda form: expected[form][0])
         own = expected[fit.form][0]
-
-        def is_promising(form: Form) -> bool:
-            is_other = (
-                len(form.support) <= len(fit.form.support) and form.support != fit.form.support
-            )
-            margin = self._reach(fit) if is_other else PLAUSIBLE + 2
-            return form not in self._tried and expected[form][0] < own + margin
-
-        forms = sorted(filter(is_promising, expected), key=lambda form: expected[form][0])
-        return [Guess(form, expected[form][1]) for form in forms]
+        return [(Guess(form, expected[form][1]), expected[form][0] - own) for form in forms]
 
     def _predict(self, fit: Fit, form: Form) -> tuple[float, Array]:
         """The chi-square and the values of another form, to first order."""
         free, values = self._family.unknowns(form), fit.values.copy()
         values[2:] *= np.isin(np.arange(len(values) - 2), form.support)
         ranges = {0: form.alpha} | ({1: form.beta} if form.beta else {})
-        if not fit.form.beta:  # a term that is absent says nothing of its order
+        if not fit.form.beta:
             free = [each for each in free if each != 1]
         norms = np.sqrt(fit.curvature.diagonal()) + 1e-100
         unit = fit.curvature / norms / norms[:, None]
@@ -187,7 +223,11 @@ class Search:
             system = unit[free][:, free] + 1e-10 * np.eye(len(free))
             step[free] -= np.linalg.solve(system, unit[free] @ step)
             values[free] = (fit.values + step[:-1] / norms[:-1])[free]
-            outside = [i for i, (low, high) in ranges.items() if not low <= values[i] <= high]
+            outside = [i for i, ends in ranges.items() if not _holds(ends, values[i])]
             if not outside:
                 return float(step @ unit @ step), values
             free = [each for each in free if each not in outside]
+
+
+def _holds(ends: Range, order: float) -> bool:
+    return ends[0] <= order <= ends[1]

@@ -9,12 +9,12 @@ import numpy as np
 from ..._learning.data import Array, float_array
 from ..._solver.errors import SolverError
 from ..equation import Model
-from ..options import FieldData
+from ..options import FieldData, read_axis
 from ..result import Setting
 from ..terms import Library
 from .mesh import Mesh
 from .refit import edge_basis
-from .simulator import Dynamics, Edges, Simulation, edge_functionals
+from .simulator import Dynamics, Edges, Simulation
 from .space import Space, make_space
 
 _TOLERANCE = 1e-4  # between two meshes, of which the finer is some thirty times better
@@ -58,8 +58,8 @@ class FieldSetting(Setting, kind="field"):
             y0: Another initial state: a function of x, or its values at `x`.
             edges: The values at the left and the right edge, each a number or a function of t.
         """
-        times, rows = np.unique(self.t if t is None else _axis("t", t), return_inverse=True)
-        places = np.unique(self.x) if x is None else _axis("x", x)
+        times, rows = np.unique(self.t if t is None else read_axis("t", t), return_inverse=True)
+        places = np.unique(self.x) if x is None else read_axis("x", x)
         if times[0] < self.t0:
             raise ValueError(f"t must not be before the start at {self.t0}, but holds {times[0]}")
         is_inside = bool(self.period) | ((places >= self.extent[0]) & (places <= self.extent[1]))
@@ -163,11 +163,4 @@ class FieldSetting(Setting, kind="field"):
         else:
             sides = [float_array("edges", e(self.t0 + t) if callable(e) else e) for e in given]
             values = np.column_stack([side + 0 * t for side in sides])
-        return Edges(rows, edge_functionals(space, rows), values)
-
-
-def _axis(name: str, values: Any) -> Array:
-    axis = np.atleast_1d(float_array(name, values))
-    if axis.ndim != 1 or not axis.size or not np.isfinite(axis).all():
-        raise ValueError(f"{name} must be a 1-D array of finite numbers, not shape {axis.shape}")
-    return axis
+        return Edges(space, rows, values)

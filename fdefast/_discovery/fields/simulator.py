@@ -70,13 +70,22 @@ class Dynamics:
         return partials
 
 
-@dataclass(frozen=True, eq=False)
 class Edges:
-    """Conditions `functionals @ u = values`, which replace the equation at the nodes `rows`."""
+    """Prescribed `values`, (stages of the mesh, rows), which replace the equations at `rows`."""
 
-    rows: list[int]
-    functionals: Array  # (rows, nodes)
-    values: Array  # (stages of the mesh, rows)
+    def __init__(self, space: Space, rows: list[int], values: Array) -> None:
+        self.rows, self.values, self.functionals = rows, values, edge_functionals(space, rows)
+        # The other equations may be off along these directions, as in Galerkin's method. Merely
+        # dropping the equation next to an edge would make u_xxx unstable.
+        directions = (self.functionals / space.quadrature).T
+        self._shares = directions @ np.linalg.inv(directions[rows])
+
+    def impose(self, equations: Array, conditions: Array) -> Array:
+        """Put the conditions into `equations`, which are (stages, nodes, columns)."""
+        if len(self.rows) > 2:
+            equations -= self._shares @ equations[:, self.rows]
+        equations[:, self.rows] = conditions
+        return equations
 
 
 def edge_functionals(space: Space, rows: list[int]) -> Array:
@@ -122,17 +131,14 @@ class Simulation:
         """The solution on the grid of `t` and `x`."""
         return self.mesh.interpolate(self.u, t) @ self.space.interpolation(x).T
 
-    def respond(self, forcing: Array) -> None:
-        """Overwrite `forcing`, (stages, nodes, columns), with the changes of u that it causes.
-
-        At the rows of the edges it holds the changes of the prescribed values.
-        """
+    def respond(self, forcing: Array, at_edges: Array) -> None:
+        """Overwrite `forcing`, (stages, nodes, columns), with the changes of u that it causes
+        together with `at_edges`, the changes of the prescribed values."""
         flat = forcing.reshape(len(forcing), -1)
         for first, solve in zip(range(0, len(flat), STAGES), self._solvers, strict=True):
             own = slice(first, first + STAGES)
-            memory = (self._derivative[own, :first] @ flat[:first]).reshape(forcing[own].shape)
-            memory[:, self._edges.rows] = 0
-            forcing[own] = solve(forcing[own] - memory)
+            flat[own] -= self._derivative[own, :first] @ flat[:first]
+            forcing[own] = solve(self._edges.impose(forcing[own], at_edges[own]))
 
     def _settle(self, own: slice, source: Array) -> None:
         """Newton's method on one panel, in place."""
@@ -140,10 +146,10 @@ class Simulation:
         change = np.inf
         for _ in range(_MOST_ITERATIONS):
             residual = source + self._dynamics(u) - block @ u
-            residual[:, edges.rows] = edges.values[own] - u @ edges.functionals.T
+            at_edges = edges.values[own] - u @ edges.functionals.T
             if change > _STALE:
                 solve = self._factor(block, u)
-            step = solve(residual[..., None])[..., 0]
+            step = solve(edges.impose(residual[..., None], at_edges[..., None]))[..., 0]
             u += step
             change = np.abs(step).max() / (max(np.abs(u).max(), np.abs(self.u[0]).max()) or 1.0)
             if not np.isfinite(change):
@@ -164,14 +170,16 @@ class Simulation:
         nodes, stages = np.arange(size), np.arange(STAGES)
         matrix[:, nodes, :, nodes] = block
         matrix[stages, :, stages] -= self._linear_part if dynamics.is_linear else self._jacobians(u)
-        for row, functional in zip(self._edges.rows, self._edges.functionals, strict=True):
-            matrix[:, row] = 0
-            matrix[stages, row, stages] = functional
+        conditions = np.kron(np.eye(STAGES)[:, None], self._edges.functionals)
+        square = self._edges.impose(matrix.reshape(STAGES, size, -1), conditions)
         # The transpose has LAPACK's layout, so it is factored where it lies.
-        factors, pivots, _ = dgetrf(matrix.reshape(STAGES * size, -1).T, overwrite_a=True)
-        return lambda right: dgetrs(factors, pivots, right.reshape(STAGES * size, -1), trans=1)[
-            0
-        ].reshape(right.shape)
+        factors, pivots, _ = dgetrf(square.reshape(STAGES * size, -1).T, overwrite_a=True)
+
+        def solve(right: Array) -> Array:
+            solved = dgetrs(factors, pivots, right.reshape(STAGES * size, -1), trans=1)[0]
+            return solved.reshape(right.shape)
+
+        return solve
 
     def _factor_by_waves(self, block: Array) -> _PanelSolver:
         from scipy import fft

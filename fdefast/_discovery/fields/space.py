@@ -53,6 +53,11 @@ class Space(abc.ABC):
         # Both kinds of nodes are symmetric, so reversing them mirrors the operator.
         return matrix[::-1, ::-1].copy() if variable == fractional_variables(name)[1] else matrix
 
+    @property
+    def quadrature(self) -> Array:
+        """The nodes' weights in a mean over x."""
+        return self._analysis[0]
+
     @abc.abstractmethod
     def tests(self, count: int) -> Array:
         """Smooth test functions times quadrature weights, (count, size)."""
@@ -104,7 +109,7 @@ class Bounded(Space):
         # They vanish at the edges with their slopes, since derivatives of data are worst there.
         angle = np.pi * (self._points + 1) / 2
         waves = np.sin(np.arange(1, count + 1)[:, None] * angle)
-        return waves * np.sqrt(np.abs(np.sin(angle))) * self._analysis[0]
+        return waves * np.sqrt(np.abs(np.sin(angle))) * self.quadrature
 
     def _basis(self, x: Array) -> Array:
         return legendre.legvander((x - self.left) * (2 / self.length) - 1, self.size - 1)

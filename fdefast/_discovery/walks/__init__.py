@@ -1,0 +1,1 @@
+"""Discovery for random walks: the equation of the density, from the characteristic function."""

@@ -1,0 +1,73 @@
+"""How a discovered walk is sampled and drawn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..._learning.data import Array
+from ..equation import Model
+from ..options import read_axis
+from ..result import Setting
+from ..terms import Library
+from .law import Law
+
+_MOST_DRAWN = 10  # tracks
+
+
+@dataclass(frozen=True, eq=False)
+class WalkSetting(Setting, kind="walk"):
+    """`path` is (times,) or (tracks, times), with NaN where a position is missing."""
+
+    path: Array
+    dt: float
+
+    def simulate(
+        self,
+        model: Model,
+        library: Library,
+        t: Any = None,
+        *,
+        tracks: int | None = None,
+        seed: int | None = 0,
+        x: Any = None,
+    ) -> Array:
+        """New paths from 0 at time 0, or with `x` their density there, (times, points)."""
+        law, on_data = Law.of(model.equations[0]), self.dt * np.arange(self.path.shape[-1])
+        if x is not None:
+            times = on_data[-1:] if t is None else read_axis("t", t)
+            if (times <= 0).any():
+                raise ValueError("t must be positive: at time 0 all the density is at one point")
+            return np.array([law.density(time, read_axis("x", x)) for time in times])
+        times = on_data if t is None else read_axis("t", t)
+        if (np.diff(times, prepend=0.0) < 0).any():
+            raise ValueError("t must rise from 0 or later")
+        if tracks is not None and not (isinstance(tracks, int | np.integer) and tracks > 0):
+            raise ValueError(f"tracks must be a positive whole number, not {tracks!r}")
+        count = tracks or len(np.atleast_2d(self.path))
+        paths = law.sample(times, count, np.random.default_rng(seed))
+        return paths[0] if tracks is None and self.path.ndim == 1 else paths
+
+    def plot(self, model: Model | None, library: Library, figure: Any) -> None:
+        figure.set_size_inches(10, 4)
+        (left, right), paths = figure.subplots(1, 2), np.atleast_2d(self.path)
+        times = self.dt * np.arange(paths.shape[1])
+        # The steps of a particle that rests depend on their time, so its whole way is shown.
+        lag = len(times) - 1 if model is not None and model.equations[0].alpha < 1 else 1
+        moves = (paths[:, lag:] - paths[:, :-lag]).ravel()
+        moves = moves[~np.isnan(moves)]
+        shown = np.quantile(moves, [0.002, 0.998])
+        counts, bins = np.histogram(moves, 60, (shown[0], shown[1]))
+        right.stairs(counts / len(moves) / np.diff(bins), bins, fill=True, label="data")
+        if model is not None:
+            sampled = self.simulate(model, library, tracks=_MOST_DRAWN)
+            left.plot(times, sampled.T, "C1", alpha=0.4, linewidth=0.7)[0].set_label("model")
+            x = np.linspace(bins[0], bins[-1], 400)
+            right.plot(x, self.simulate(model, library, times[lag], x=x)[0], "C1", label="model")
+        drawn = paths[:_MOST_DRAWN]
+        starts = np.take_along_axis(drawn, np.isfinite(drawn).argmax(1)[:, None], 1)
+        left.plot(times, (drawn - starts).T, "C0", linewidth=1)[0].set_label("data")
+        left.set(xlabel="t", ylabel="displacement")
+        right.set(xlabel=f"displacement in {times[lag]:g}", ylabel="density", yscale="log")
+        right.set_ylim(bottom=0.3 / len(moves) / (bins[1] - bins[0]))
+        left.legend()
