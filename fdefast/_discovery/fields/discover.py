@@ -18,6 +18,7 @@ from .setting import FieldSetting
 from .smoothing import smooth
 from .space import fractional_variables
 
+_LEAST_PLACES = 8
 _STEADY = "the field does not change with time by more than its noise"
 
 
@@ -39,7 +40,7 @@ def discover_field(field: FieldData, options: Options) -> Discovery:
         inside, outside = propose(samples, family, spline, random)
         search.run(inside)
         models, is_static = _candidates(search, family, samples), search.best.form == STATIC
-        verdict = _misfit(search, samples, given)
+        verdict = _doubt(search, samples, given)
         if (rival := search.challenge(outside)) and not search.leaves_pattern():
             equation = _equation(rival, family, samples.name, search.unit)
             verdict = f"terms that the library lacks explain the data better, as in {equation}"
@@ -49,13 +50,15 @@ def discover_field(field: FieldData, options: Options) -> Discovery:
     return Discovery(models, not verdict, setting, options.library, verdict, notes)
 
 
-def _misfit(search: Search, samples: Samples, given: float) -> str:
-    """How the best fit falls short of the noise, if it does."""
+def _doubt(search: Search, samples: Samples, given: float) -> str:
+    """Why the best fit is not to be trusted, if it is not."""
     rms = _rms(search.best, samples)
     if search.leaves_pattern():
         return f"the best model misses the data by {rms:.3g}, in a pattern that noise lacks"
     if given and rms > given * (1.1 + 3 / math.sqrt(len(samples.u))) + PRECISION * samples.scale:
         return f"the best model misses the data by {rms:.3g}, and their noise is {given:.3g}"
+    if samples.counts[1] < _LEAST_PLACES:
+        return f"with fewer than {_LEAST_PLACES} places, what lies between them can mimic any term"
     return ""
 
 

@@ -47,6 +47,7 @@ class _WeakForm:
             for beta, _ in betas:
                 both = np.concatenate([np.tensordot(integrated, columns[beta], (1, 1)), left], -1)
                 systems.append(both.swapaxes(0, 1).reshape(2, -1, both.shape[-1]))
+        self._betas = np.array([beta for _, (beta, _) in self.orders])
         plain, disturbed = np.stack(systems, 1)
         self.systems, noise = plain, disturbed - plain
         self._norms = np.linalg.norm(plain, axis=1, keepdims=True) + 1e-300
@@ -54,7 +55,7 @@ class _WeakForm:
             (part / self._norms).swapaxes(1, 2) @ (part / self._norms) for part in (plain, noise)
         )
 
-    def best(self, support: Support) -> tuple[float, Guess]:
+    def best(self, support: Support, least_beta: float = 0.0) -> tuple[float, Guess]:
         """The least misfit over the orders, in units of the noise that the model lets through.
 
         The plain misfit would be least at order 0, where I^alpha u = u explains anything.
@@ -67,7 +68,7 @@ class _WeakForm:
         mix = np.column_stack([solved, -np.ones(len(solved))])
         left, passed = (np.einsum("gi,gij,gj->g", mix, part, mix) for part in (gram, noise))
         misfits = (left.clip(0) + 1e-10) / (np.abs(passed) + 1e-300)
-        at = int(misfits.argmin())
+        at = int(np.where(self._betas >= min(least_beta, self._betas.max()), misfits, np.inf).argmin())
         (alpha, alphas), (beta, betas) = self.orders[at]
         values, norms = np.zeros(2 + len(self._family.library)), self._norms[at, 0]
         values[:2] = alpha, beta
@@ -89,7 +90,19 @@ def propose(
     outside = [
         guess for misfit, guess in everything if misfit < 0.7 * to_beat(len(guess.form.support))
     ]
-    return [guess for _, guess in inside[:_MOST_PROPOSALS]], outside[:2]
+    guesses = [guess for _, guess in inside[:_MOST_PROPOSALS]]
+    return guesses + _transport(weak, family, samples.name, guesses), outside[:2]
+
+
+def _transport(weak: _WeakForm, family: Family, name: str, known: list[Guess]) -> list[Guess]:
+    """Advection and diffusion, the commonest model, since few places can mislead the weak form."""
+    names = family.library.names[: family.offered]
+    spreading = [names.index(each) for each in (f"D_x^beta {name}", f"{name}_xx") if each in names]
+    if not spreading or f"{name}_x" not in names:
+        return []
+    guess = weak.best(tuple(sorted([names.index(f"{name}_x"), spreading[0]])), 1.5)[1]
+    guess.values[2 + spreading[0]] = abs(guess.values[2 + spreading[0]])
+    return [] if any(guess.form == other.form for other in known) else [guess]
 
 
 def _promising(weak: _WeakForm, count: int) -> list[tuple[float, Guess]]:

@@ -59,6 +59,8 @@ class Refitter:
         self, samples: Samples, family: Family, noise: Noise, resolution: Resolution
     ) -> None:
         self.samples, self.family, self.noise, self.resolution = samples, family, noise, resolution
+        # The chi-square of one unit of the information criterion: 1, unless data are nearly exact.
+        self.unit = 1 + noise.allowance / family.term_price
         self.space = make_space(samples.x, samples.period, resolution.nodes)
         self.mesh = Mesh(samples.earliest, resolution.level)
         self.edge_basis = edge_basis(self.mesh.times[1:], resolution.edge_terms)
@@ -168,9 +170,9 @@ class _Trial:
             fitted, gram = self._refitter.observe(self._tangents(values, simulation))
         if not np.abs(gram).max() < 1e250:
             return np.full(1, math.inf), np.zeros((1, len(point)))
-        # Whatever the samples cannot see of the nuisances stays near where it is.
-        count, cost = self.nuisances, float(gram[-1, -1])
-        gram[range(count), range(count)] += self._refitter.samples.scale**-2
+        count = self.nuisances
+        self._add_prior(gram, simulation.initial[0])
+        cost = float(gram[-1, -1])
         norms = np.sqrt(gram.diagonal()) + 1e-100
         unit = gram / norms / norms[:, None] + 1e-12 * np.eye(len(gram))
         if self.best is None or cost < self.best.cost:
@@ -180,6 +182,16 @@ class _Trial:
         used = [*range(count), *(count + each for each in self.unknowns), -1]
         root = cholesky(unit[np.ix_(used, used)]) * norms[used]
         return root[:, -1], root[:, :-1]
+
+    def _add_prior(self, gram: Array, state: Array) -> None:
+        """Expect an initial state of the data's size, or a wrong model could hide huge values between
+        the samples. Whatever else they cannot see of the nuisances stays near where it is."""
+        samples, nodes, count = self._refitter.samples, np.arange(len(state)), self.nuisances
+        weight = self._refitter.unit / np.ptp(samples.u) ** 2
+        offset = state - samples.u.mean()
+        gram[range(count), range(count)] += weight
+        gram[nodes, -1] = gram[-1, nodes] = gram[-1, nodes] + weight * offset
+        gram[-1, -1] += weight * offset @ offset
 
     def _dynamics(self, values: Array) -> Dynamics:
         refitter, support = self._refitter, self._form.support

@@ -54,8 +54,7 @@ class Search:
 
     @property
     def unit(self) -> float:
-        """The chi-square of one unit of the criterion: 1, unless the data are nearly exact."""
-        return 1 + self.noise.allowance / self._family.term_price
+        return self._refitter.unit
 
     def score(self, fit: Fit) -> float:
         return fit.cost / self.unit + self._family.price(fit.form) + 2 * fit.nuisances
@@ -170,8 +169,9 @@ class Search:
             finer = at(level=2 * now.level)
             if np.sum(((finer.simulate(fit) - fit.fitted) * noise.weights) ** 2) > 2 + slack:
                 return finer.fit(fit, fit.simulation), finer
-        by_waves = fit.simulation.by_waves
-        most = min(_MOST_NODES_BY_WAVES if by_waves else _MOST_NODES, samples.counts[1] | 1)
+        # Waves that the places cannot show still matter, where they feed back into longer ones.
+        most = _MOST_NODES_BY_WAVES if fit.simulation.by_waves else _MOST_NODES
+        most = min(most, max(samples.counts[1] | 1, 65))
         wanted = {"nodes": min(2 * now.nodes - 1, most)}
         if fit.edge_rows:
             wanted["edge_terms"] = min(2 * now.edge_terms, _MOST_EDGE_TERMS, samples.counts[0])
