@@ -47,7 +47,13 @@ def tables() -> dict[str, list[Case]]:
         grid = zip((0, 0.05, 0.25), (0.0005, 0.002, 0.006), ("",) * 3, strict=True)
         scattered = zip((0, 0.05, 0.25), (0.001, 0.005, 0.02), paper, strict=True)
         return [
-            Case(f"{name}, {noise:.0%} noise", functools.partial(make, noise, count), truth, *rest, 2.5)
+            Case(
+                f"{name}, {noise:.0%} noise",
+                functools.partial(make, noise, count),
+                truth,
+                *rest,
+                2.5,
+            )
             for name, count, rows in (("grid", None, grid), ("3,000 samples", 3000, scattered))
             for noise, *rest in rows
         ]
@@ -65,12 +71,20 @@ def tables() -> dict[str, list[Case]]:
         ),
         "Integer orders (Table 5)": field(datasets.integer_field, INTEGER, table_5),
         "Levy walk (Table 3)": [
-            Case(f"{steps:,} steps", functools.partial(datasets.levy_walk, steps), WALK, goal, "0.029")
+            Case(
+                f"{steps:,} steps",
+                functools.partial(datasets.levy_walk, steps),
+                WALK,
+                goal,
+                "0.029",
+            )
             for steps, goal in ((10_000, 0.01), (100_000, 0.004))
         ],
         "Beyond the paper": [
             Case("Burgers, 1% noise", functools.partial(datasets.burgers, 0.01), BURGERS, 0.01),
-            Case("bounded, 5% noise", functools.partial(datasets.bounded_field, 0.05), BOUNDED, 0.02),
+            Case(
+                "bounded, 5% noise", functools.partial(datasets.bounded_field, 0.05), BOUNDED, 0.02
+            ),
         ],
     }
 
@@ -95,7 +109,16 @@ def measure(case: Case, seeds: int) -> list[object]:
     counts = f"{right}/{seeds}", f"{adequate}/{seeds}", f"{statistics.mean(covered):.0%}"
     limit = "" if math.isinf(case.seconds) else duration(case.seconds)
     spent = f"{duration(seconds)} ({duration(max(times[1:] or times))})"
-    return [case.name, f"{median:.1e}", case.target, case.paper, *counts, spent, limit, verdict(met)]
+    return [
+        case.name,
+        f"{median:.1e}",
+        case.target,
+        case.paper,
+        *counts,
+        spent,
+        limit,
+        verdict(met),
+    ]
 
 
 def run(device: str, seeds: int = SEEDS, only: str = "") -> None:
@@ -104,7 +127,9 @@ def run(device: str, seeds: int = SEEDS, only: str = "") -> None:
         if only in title:
             rows = [measure(case, seeds) for case in cases]
             print_table(
-                f"{title}, medians of {seeds} seeds", [*header, "time (longest)", "target", ""], rows
+                f"{title}, medians of {seeds} seeds",
+                [*header, "time (longest)", "target", ""],
+                rows,
             )
 
 

@@ -1,7 +1,7 @@
 """Equations with exact solutions, as data to learn from.
 
-These are the four case studies of "Methodologies for Improved Optimisation of the Derivative Order
-and Neural Network Parameters in Neural FDE Models", on that paper's grids.
+`case_study` gives the four of "Methodologies for Improved Optimisation of the Derivative Order and
+Neural Network Parameters in Neural FDE Models", on that paper's grids. The rest are for discovery.
 """
 
 import dataclasses
@@ -10,9 +10,26 @@ from collections.abc import Callable
 
 import torch
 
+from ._discovery.field_data import (
+    Field,
+    advection_diffusion,
+    bounded_field,
+    burgers,
+    integer_field,
+    levy_walk,
+)
 from ._operators.mittag_leffler import mittag_leffler
 
-__all__ = ["CaseStudy", "case_study"]
+__all__ = [
+    "CaseStudy",
+    "Field",
+    "advection_diffusion",
+    "bounded_field",
+    "burgers",
+    "case_study",
+    "integer_field",
+    "levy_walk",
+]
 
 _Solution = Callable[[torch.Tensor], torch.Tensor]
 _RightHandSide = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

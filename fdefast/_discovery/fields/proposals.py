@@ -1,5 +1,6 @@
 """Proposals from the weak form: u - u(0) = I^alpha F(u), against smooth test functions."""
 
+import functools
 import itertools
 import math
 
@@ -17,6 +18,7 @@ from .space import make_space
 
 _BEAM = 4  # supports of each size that are extended by a term
 _MOST_PROPOSALS = 6
+_HOPELESS = 100  # times the best proposal's misfit
 
 
 class _WeakForm:
@@ -25,7 +27,7 @@ class _WeakForm:
     def __init__(
         self, samples: Samples, family: Family, spline: Spline, random: np.random.Generator
     ) -> None:
-        self._family = family
+        self._family, self.best = family, functools.cache(self._best)
         space = make_space(samples.x, samples.period, min(2 * spline.shape[1] + 17, 255))
         mesh = Mesh(samples.earliest, math.ceil(spline.shape[0] / 16))
         t, in_space = mesh.times[1:], space.tests(max(spline.shape[1] // 2, 4) | 1)
@@ -34,18 +36,25 @@ class _WeakForm:
         disturbance = random.standard_normal(spline.shape) * (1e-4 * samples.scale)
         fields[1] += spline.at(t, space.nodes, disturbance)
         betas = grid(family.betas)
-        columns = {}
-        for beta, _ in betas:
+
+        def tested(terms: list[int], beta: float) -> Array:
+            dynamics = Dynamics(space, samples.name, family.library.select(terms), t[:0], beta)
             with np.errstate(all="ignore"):
-                terms = Dynamics(space, samples.name, family.library, t[:0], beta).columns(fields)
-            columns[beta] = in_space @ np.nan_to_num(terms * family.units(beta), 0, 0, 0, 0)
+                values = in_space @ dynamics.columns(fields) * family.units(beta)[terms]
+            return np.where(np.isfinite(values).all((0, 1, 2)), values, 0)
+
+        terms = list(range(len(family.library)))
+        fractional = [term for term in terms if family.has_beta((term,))]
+        columns = np.stack([tested(terms, 2.0)] * len(betas))
+        for each, (beta, _) in zip(columns, betas, strict=True):
+            each[..., fractional] = tested(fractional, beta)
         target = in_space @ fields[..., None]
         self.orders, systems = list(itertools.product(grid(family.alphas), betas)), []
         for alpha, _ in grid(family.alphas):
             tests = _time_tests(t, samples.t[0], max(spline.shape[0] * 2 // 3, 5), math.ceil(alpha))
             integrated, left = tests @ mesh.integral(alpha), np.tensordot(tests, target, (1, 1))
-            for beta, _ in betas:
-                both = np.concatenate([np.tensordot(integrated, columns[beta], (1, 1)), left], -1)
+            for each in columns:
+                both = np.concatenate([np.tensordot(integrated, each, (1, 1)), left], -1)
                 systems.append(both.swapaxes(0, 1).reshape(2, -1, both.shape[-1]))
         self._betas = np.array([beta for _, (beta, _) in self.orders])
         plain, disturbed = np.stack(systems, 1)
@@ -55,7 +64,7 @@ class _WeakForm:
             (part / self._norms).swapaxes(1, 2) @ (part / self._norms) for part in (plain, noise)
         )
 
-    def best(self, support: Support, least_beta: float = 0.0) -> tuple[float, Guess]:
+    def _best(self, support: Support, least_beta: float = 0.0) -> tuple[float, Guess]:
         """The least misfit over the orders, in units of the noise that the model lets through.
 
         The plain misfit would be least at order 0, where I^alpha u = u explains anything.
@@ -68,7 +77,9 @@ class _WeakForm:
         mix = np.column_stack([solved, -np.ones(len(solved))])
         left, passed = (np.einsum("gi,gij,gj->g", mix, part, mix) for part in (gram, noise))
         misfits = (left.clip(0) + 1e-10) / (np.abs(passed) + 1e-300)
-        at = int(np.where(self._betas >= min(least_beta, self._betas.max()), misfits, np.inf).argmin())
+        at = int(
+            np.where(self._betas >= min(least_beta, self._betas.max()), misfits, np.inf).argmin()
+        )
         (alpha, alphas), (beta, betas) = self.orders[at]
         values, norms = np.zeros(2 + len(self._family.library)), self._norms[at, 0]
         values[:2] = alpha, beta
@@ -82,16 +93,14 @@ def propose(
 ) -> tuple[list[Guess], list[Guess]]:
     """Promising models of the offered terms, and any of other terms that seem to beat them."""
     weak = _WeakForm(samples, family, spline, random)
-    inside, everything = _promising(weak, family.offered), _promising(weak, len(family.library))
-
-    def to_beat(size: int) -> float:
-        return min(misfit for misfit, guess in inside if len(guess.form.support) <= size)
-
-    outside = [
-        guess for misfit, guess in everything if misfit < 0.7 * to_beat(len(guess.form.support))
-    ]
-    guesses = [guess for _, guess in inside[:_MOST_PROPOSALS]]
-    return guesses + _transport(weak, family, samples.name, guesses), outside[:2]
+    systems = weak.systems[:: len(weak.systems) // 12 + 1]
+    paths = (Regression(each[:, : family.offered], each[:, -1]).path([1e-5]) for each in systems)
+    inside = _promising(weak, family.offered, set(itertools.chain(*paths)))
+    outside = _promising(weak, len(family.library), set())
+    best = inside[0][0]
+    guesses = [guess for merit, guess in inside[:_MOST_PROPOSALS] if merit <= _HOPELESS * best]
+    guesses += _transport(weak, family, samples.name, guesses)
+    return guesses, [guess for merit, guess in outside[:2] if merit < 0.7 * best]
 
 
 def _transport(weak: _WeakForm, family: Family, name: str, known: list[Guess]) -> list[Guess]:
@@ -105,10 +114,11 @@ def _transport(weak: _WeakForm, family: Family, name: str, known: list[Guess]) -
     return [] if any(guess.form == other.form for other in known) else [guess]
 
 
-def _promising(weak: _WeakForm, count: int) -> list[tuple[float, Guess]]:
-    """The best few models of each size that beat all smaller ones, of the first `count` terms."""
-    systems = weak.systems[:: len(weak.systems) // 12 + 1]
-    sparse = {s for each in systems for s in Regression(each[:, :count], each[:, -1]).path([1e-5])}
+def _promising(weak: _WeakForm, count: int, sparse: set[Support]) -> list[tuple[float, Guess]]:
+    """The best few models of each size that beat all smaller ones, best first.
+
+    They are among `sparse`, or add one of the first `count` terms to a good smaller model.
+    """
     beam: list[Support] = [()]
     promising: list[tuple[float, Guess]] = []
     least = math.inf
@@ -120,7 +130,8 @@ def _promising(weak: _WeakForm, count: int) -> list[tuple[float, Guess]]:
         promising += [pair for pair in ranked if pair[0] <= min(0.6 * least, 1.5 * ranked[0][0])]
         least = min(least, ranked[0][0])
     # A term must halve the misfit, or large models would crowd out the small ones.
-    return sorted(promising, key=lambda pair: pair[0] * 2 ** len(pair[1].form.support))
+    merits = [(misfit * 2 ** len(guess.form.support), guess) for misfit, guess in promising]
+    return sorted(merits, key=lambda pair: pair[0])
 
 
 def _time_tests(t: Array, first: float, count: int, blind_to: int) -> Array:

@@ -163,8 +163,6 @@ class _Trial:
 
     def __call__(self, point: Array) -> tuple[Array, Array]:
         """A residual and Jacobian with few rows, and the same Gram matrix as the true ones."""
-        from scipy.linalg import cholesky
-
         values, series, simulation = self.simulate(point)
         with np.errstate(all="ignore"):
             fitted, gram = self._refitter.observe(self._tangents(values, simulation))
@@ -176,18 +174,18 @@ class _Trial:
         norms = np.sqrt(gram.diagonal()) + 1e-100
         unit = gram / norms / norms[:, None] + 1e-12 * np.eye(len(gram))
         if self.best is None or cost < self.best.cost:
-            rest = cholesky(unit)[count:, count:] * norms[count:]
+            rest = np.linalg.cholesky(unit).T[count:, count:] * norms[count:]
             found = simulation, self._rows, series, fitted, cost, rest.T @ rest
             self.best, self._u = Fit(self._form, values, *found), simulation.u
         used = [*range(count), *(count + each for each in self.unknowns), -1]
-        root = cholesky(unit[np.ix_(used, used)]) * norms[used]
+        root = np.linalg.cholesky(unit[np.ix_(used, used)]).T * norms[used]
         return root[:, -1], root[:, :-1]
 
     def _add_prior(self, gram: Array, state: Array) -> None:
         """Expect an initial state of the data's size, or a wrong model could hide huge values between
         the samples. Whatever else they cannot see of the nuisances stays near where it is."""
         samples, nodes, count = self._refitter.samples, np.arange(len(state)), self.nuisances
-        weight = self._refitter.unit / np.ptp(samples.u) ** 2
+        weight = 16 * self._refitter.unit / (len(state) * np.ptp(samples.u) ** 2)
         offset = state - samples.u.mean()
         gram[range(count), range(count)] += weight
         gram[nodes, -1] = gram[-1, nodes] = gram[-1, nodes] + weight * offset

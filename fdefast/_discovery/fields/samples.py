@@ -90,7 +90,7 @@ class Noise:
         offset = min(np.geomspace(1e-7, 1e3, 21), key=deviance)
         size = level(offset) * len(squares) / max(len(squares) - unknowns, len(squares) / 4)
         # Where u is nearly 0, a few samples would otherwise outweigh all the rest.
-        variance = np.maximum(size * (shape + max(offset, 1e-3)), given**2)
+        variance = np.maximum(size * (shape + max(offset, 1e-5)), given**2)
         variance = np.where(measured, variance, 1e-4 * variance.mean()) + floor
         padding = (1 - size * (shape + offset) / variance).clip(0)
         return cls(variance**-0.5, padding, len(variance) * floor / float(variance.mean()))

@@ -142,16 +142,15 @@ class Search:
         reach = self.score(best) + self._reach(best)
         rivals = [fit for fit in former.values() if fit is not best and self.score(fit) < reach]
         with contextlib.suppress(SolverError):
-            for _ in range(3):
+            for turn in range(3):
                 noise = Noise.of(self._samples, best.fitted, best.nuisances, self._given_noise)
+                if turn and np.abs(np.log(noise.weights / refitter.noise.weights)).mean() < 0.05:
+                    break
                 weighted = Refitter(self._samples, self._family, noise, refitter.resolution)
                 best, refitter = weighted.fit(best, best.simulation), weighted
-                cost = best.cost
                 while finer := self._refined(best, refitter):
                     best, refitter = finer
                     self._tick()
-                if best.cost > 0.8 * cost or noise.allowance > len(noise.weights) / 2:
-                    break
         self._refitter, self._fits, self._tried = refitter, {best.form: best}, {best.form}
         self._tuned_cost = best.cost
         for rival in rivals:

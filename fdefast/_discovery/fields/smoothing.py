@@ -72,9 +72,8 @@ def smooth(samples: Samples, random: np.random.Generator) -> Spline:
         if shape not in errors:
             miss = Spline(samples, shape, used).at_samples(held) - samples.u[held]
             # Detail must earn its place, and below this floor the refit will see to it.
-            errors[shape] = (np.mean(miss**2) + (3e-3 * samples.scale) ** 2) * math.prod(
-                shape
-            ) ** 0.02
+            floor, price = (5e-3 * samples.scale) ** 2, math.prod(shape) ** 0.02
+            errors[shape] = (np.mean(miss**2) + floor) * price
         return errors[shape]
 
     best, most = (5, 6), min(len(used) // 2, _MOST_COEFFICIENTS)

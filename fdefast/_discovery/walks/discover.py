@@ -144,7 +144,7 @@ def _equation(fit: Fit, length: float, time: float) -> Equation:
     for order in ("alpha", "beta"):
         (low, high), (lowest, highest) = intervals[order], BOUNDS[order]
         intervals[order] = max(low, lowest), min(high, highest)
-    if intervals["beta"][0] <= 1 <= intervals["beta"][1]:
+    if abs(law.beta - 1) < 2 * errors[1]:
         intervals[FORWARD] = intervals[BACKWARD] = -math.inf, math.inf
     terms = {name: value for name, value in zip(TERMS, best[2:].tolist(), strict=True) if value}
     beta = law.beta if "beta" in free else None
@@ -153,10 +153,9 @@ def _equation(fit: Fit, length: float, time: float) -> Equation:
 
 
 def _notes(equation: Equation) -> list[str]:
-    low, high = equation.intervals.get("beta", (2, 2))
-    if not low <= 1 <= high:
+    if np.isfinite(list(equation.intervals.values())).all():
         return []
     return [
-        "beta may be 1, where the jumps' coefficients diverge; the scale of the jumps does not, "
+        "beta is near 1, where the jumps' coefficients diverge; the scale of the jumps does not, "
         f"and is {Law.of(equation).spread ** (1 / (equation.beta or 2)):.4g} in a unit of time"
     ]
