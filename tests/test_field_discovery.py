@@ -84,10 +84,12 @@ def test_the_response_to_a_forcing_is_the_derivative_of_the_solution():
     space, mesh = Bounded(5.0, 6.0, 21), Mesh(0.02, 1)
     edges = Edges(space, [0, -1, -2], np.zeros((len(mesh.times) - 1, 3)))
 
+    start = hump(space.nodes)[None]
+
     def simulate(strength):
         terms, coefficients = Library(["u_xxx", "u*u_x"]), np.array([-0.1, strength])
         dynamics = Dynamics(space, "u", terms, coefficients, 2.0)
-        return dynamics, Simulation(dynamics, mesh, 0.8, hump(space.nodes)[None], edges)
+        return dynamics, Simulation(dynamics, mesh, 0.8, start, edges, will_respond=True)
 
     dynamics, simulation = simulate(-1.0)
     change = dynamics.columns(simulation.u[1:])[..., 1:].copy()

@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from .._learning.data import Array
 from .._operators.mittag_leffler import mittag_leffler
 from .._solver.solve import solve
-
-Array = NDArray[np.float64]
 
 _POINTS, _TIMES, _END, _PERIOD = 120, 150, 15.0, 30.0
 
@@ -117,7 +115,7 @@ def levy_walk(
 
 
 def _periodic_grid() -> tuple[Array, Array]:
-    return np.linspace(0, _END, _TIMES), np.arange(_POINTS) * (_PERIOD / _POINTS)
+    return np.linspace(0, _END, _TIMES), np.linspace(0, _PERIOD, _POINTS, endpoint=False)
 
 
 def _hump() -> Array:

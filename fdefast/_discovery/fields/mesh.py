@@ -60,11 +60,11 @@ class Mesh:
     def interpolate(self, values: Array, t: Array) -> Array:
         """From rows at `times` to rows at `t`."""
         first, weights = self.locate(t)
-        return sum(weights[:, [j]] * values[first + j] for j in range(STAGES + 1))
+        return np.einsum("ij,ijk->ik", weights, values[first[:, None] + np.arange(STAGES + 1)])
 
     def _derivative(self, alpha: float) -> Array:
         """The inverse of `integral`: Caputo's derivative, once the initial terms are taken off."""
-        return np.linalg.inv(self.integral(alpha))
+        return np.linalg.inv(self.integral(alpha)).astype(float)
 
     def _within_panels(self, points: Array) -> Array:
         return self._breaks[:-1, None] + self._half_widths[:, None] * (1 + points)

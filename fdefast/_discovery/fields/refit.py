@@ -11,6 +11,7 @@ from numpy.polynomial import chebyshev
 
 from ..._learning.data import Array
 from ..._learning.least_squares import least_squares
+from ..._solver.errors import SolverError
 from .forms import Family, Guess
 from .mesh import STAGES, Mesh
 from .samples import Noise, Samples
@@ -148,31 +149,35 @@ class _Trial:
         at_edges = self._u[1:] @ edge_functionals(space, self._rows).T
         series = np.linalg.lstsq(refitter.edge_basis, at_edges, None)[0]
         self._states, self.nuisances = initial.size, initial.size + series.size
-        self.start = np.concatenate([initial.ravel(), series.ravel(), self._values[self.unknowns]])
+        self.start: Array = np.concatenate(
+            [initial.ravel(), series.ravel(), self._values[self.unknowns]]
+        )
         self.best: Fit | None = None
 
-    def simulate(self, point: Array) -> _Point:
+    def simulate(self, point: Array, will_respond: bool = False) -> _Point:
         refitter, values = self._refitter, self._values.copy()
         initial, series, values[self.unknowns] = np.split(point, [self._states, self.nuisances])
         initial = initial.reshape(-1, refitter.space.size)
         series = series.reshape(refitter.resolution.edge_terms, len(self._rows))
         edges = Edges(refitter.space, self._rows, refitter.edge_basis @ series)
         dynamics = self._dynamics(values)
-        simulation = Simulation(dynamics, refitter.mesh, values[0], initial, edges, self._u)
+        simulation = Simulation(
+            dynamics, refitter.mesh, values[0], initial, edges, self._u, will_respond
+        )
         return _Point(values, series, simulation)
 
     def __call__(self, point: Array) -> tuple[Array, Array]:
         """A residual and Jacobian with few rows, and the same Gram matrix as the true ones."""
-        values, series, simulation = self.simulate(point)
+        values, series, simulation = self.simulate(point, will_respond=True)
         with np.errstate(all="ignore"):
             fitted, gram = self._refitter.observe(self._tangents(values, simulation))
         if not np.abs(gram).max() < 1e250:
-            return np.full(1, math.inf), np.zeros((1, len(point)))
+            raise SolverError("the model overflows")
         count = self.nuisances
         self._add_prior(gram, simulation.initial[0])
         cost = float(gram[-1, -1])
         norms = np.sqrt(gram.diagonal()) + 1e-100
-        unit = gram / norms / norms[:, None] + 1e-12 * np.eye(len(gram))
+        unit = gram / norms / norms[:, None] + 1e-11 * np.eye(len(gram))
         if self.best is None or cost < self.best.cost:
             rest = np.linalg.cholesky(unit).T[count:, count:] * norms[count:]
             found = simulation, self._rows, series, fitted, cost, rest.T @ rest
@@ -182,8 +187,8 @@ class _Trial:
         return root[:, -1], root[:, :-1]
 
     def _add_prior(self, gram: Array, state: Array) -> None:
-        """Expect an initial state of the data's size, or a wrong model could hide huge values between
-        the samples. Whatever else they cannot see of the nuisances stays near where it is."""
+        """Expect an initial state of the data's size, or a wrong model could hide huge values
+        between the samples. Whatever else they cannot see of the nuisances stays where it is."""
         samples, nodes, count = self._refitter.samples, np.arange(len(state)), self.nuisances
         weight = 16 * self._refitter.unit / (len(state) * np.ptp(samples.u) ** 2)
         offset = state - samples.u.mean()

@@ -178,8 +178,10 @@ class Search:
             if getattr(now, name) < size < len(samples.u) / 6:
                 finer = at(**{name: size})
                 found = finer.fit(fit, fit.simulation, 2)
-                # More unknowns always absorb some noise, and some of a wrong form's misfit.
-                if fit.cost - found.cost > 2 * (found.nuisances - fit.nuisances) + slack:
+                # Each further unknown absorbs a unit of noise, but that does not move the model.
+                added, moved = found.nuisances - fit.nuisances, found.values - fit.values
+                gain = fit.cost - found.cost - added - 2 * math.sqrt(added)
+                if max(gain, moved @ found.curvature[:-1, :-1] @ moved - 1.5) > slack:
                     return finer.fit(found, found.simulation), finer
         return None
 

@@ -42,7 +42,7 @@ class FieldSetting(Setting, kind="field"):
         span, extent = float(t.max() - field.t0), np.array([x.min(), x.max()])
         return cls(field.t, field.x, field.y, field.period, field.t0, span, extent)
 
-    def simulate(
+    def simulate(  # type: ignore[override]
         self,
         model: Model,
         library: Library,
@@ -92,7 +92,7 @@ class FieldSetting(Setting, kind="field"):
         figure.set_size_inches(3.8 * len(panels) + 1, 3.8)
         axes = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
         for axis, (title, values) in zip(axes, panels.items(), strict=True):
-            colours = {"vmin": np.nanmin(self.y), "vmax": np.nanmax(self.y)}
+            colours: dict[str, Any] = {"vmin": np.nanmin(self.y), "vmax": np.nanmax(self.y)}
             if title == "data - model":
                 largest = np.nanmax(np.abs(values))
                 colours = {"vmin": -largest, "vmax": largest, "cmap": "RdBu_r"}
@@ -116,7 +116,7 @@ class FieldSetting(Setting, kind="field"):
         coefficients = np.array(list(equation.terms.values())) * span**equation.alpha
         dynamics = Dynamics(space, equation.state, terms, coefficients, equation.beta or 2.0)
         earliest = float(np.clip(t[t > 0].min(initial=span) / span, 1e-6, 0.02))
-        shown, former, reason = t[:: len(t) // 500 + 1] / span, np.inf, ""
+        shown, former, reason = t[:: len(t) // 500 + 1] / span, np.array(np.inf), ""
         for level in _LEVELS:
             mesh = Mesh(earliest, level)
             held = self._edges(model, space, mesh.times[1:] * span, edges)

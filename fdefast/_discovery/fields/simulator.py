@@ -102,6 +102,7 @@ class Simulation:
     Args:
         initial: The state at time 0, and for `alpha > 1` its rate in a second row.
         guess: Something close to `u`, which saves iterations.
+        will_respond: Keep the factorisations, which are large, for one call of `respond`.
     """
 
     def __init__(
@@ -112,6 +113,7 @@ class Simulation:
         initial: Array,
         edges: Edges,
         guess: Array | None = None,
+        will_respond: bool = False,
     ) -> None:
         self.space, self.mesh, self.initial = dynamics.space, mesh, initial
         self._dynamics, self._edges, self._derivative = dynamics, edges, mesh.derivative(alpha)
@@ -125,7 +127,10 @@ class Simulation:
             for first in range(0, len(stages), STAGES):
                 own = slice(first, first + STAGES)
                 stages[own] = self.u[first] if guess is None else guess[1:][own]
-                self._settle(own, source[own] - self._derivative[own, :first] @ stages[:first])
+                memory = self._derivative[own, :first] @ stages[:first]
+                solver = self._settle(own, source[own] - memory)
+                if will_respond:
+                    self._solvers.append(solver)
 
     def at(self, t: Array, x: Array) -> Array:
         """The solution on the grid of `t` and `x`."""
@@ -139,8 +144,9 @@ class Simulation:
             own = slice(first, first + STAGES)
             flat[own] -= self._derivative[own, :first] @ flat[:first]
             forcing[own] = solve(self._edges.impose(forcing[own], at_edges[own]))
+        self._solvers.clear()
 
-    def _settle(self, own: slice, source: Array) -> None:
+    def _settle(self, own: slice, source: Array) -> _PanelSolver:
         """Newton's method on one panel, in place."""
         u, block, edges = self.u[1:][own], self._derivative[own, own], self._edges
         change = np.inf
@@ -155,8 +161,7 @@ class Simulation:
             if not np.isfinite(change):
                 break
             if change < _TOLERANCE or self._dynamics.is_linear:
-                self._solvers.append(solve)
-                return
+                return solve
         share = self.mesh.times[own.start]
         raise SolverError(f"the field blows up or is too steep after {share:.0%} of the time span")
 
@@ -170,7 +175,7 @@ class Simulation:
         nodes, stages = np.arange(size), np.arange(STAGES)
         matrix[:, nodes, :, nodes] = block
         matrix[stages, :, stages] -= self._linear_part if dynamics.is_linear else self._jacobians(u)
-        conditions = np.kron(np.eye(STAGES)[:, None], self._edges.functionals)
+        conditions = np.kron(np.eye(STAGES)[:, None], self._edges.functionals).astype(float)
         square = self._edges.impose(matrix.reshape(STAGES, size, -1), conditions)
         # The transpose has LAPACK's layout, so it is factored where it lies.
         factors, pivots, _ = dgetrf(square.reshape(STAGES * size, -1).T, overwrite_a=True)
@@ -192,10 +197,8 @@ class Simulation:
 
     def _jacobians(self, u: Array) -> Array:
         operators = self._dynamics.operators
-        return sum(
-            partial[..., None] * operators[each]
-            for each, partial in self._dynamics.partials(u).items()
-        )
+        partials = self._dynamics.partials(u)
+        return np.sum([partials[each][..., None] * operators[each] for each in partials], 0)
 
     @functools.cached_property
     def _linear_part(self) -> Array:

@@ -70,7 +70,7 @@ class Space(abc.ABC):
 
     @functools.cached_property
     def _analysis(self) -> Array:
-        return np.linalg.inv(self._basis(self.nodes))
+        return np.linalg.inv(self._basis(self.nodes)).astype(float)
 
 
 class Periodic(Space):
@@ -112,7 +112,8 @@ class Bounded(Space):
         return waves * np.sqrt(np.abs(np.sin(angle))) * self.quadrature
 
     def _basis(self, x: Array) -> Array:
-        return legendre.legvander((x - self.left) * (2 / self.length) - 1, self.size - 1)
+        points = (x - self.left) * (2 / self.length) - 1
+        return legendre.legvander(points, self.size - 1).astype(float)
 
     def _derivative(self, order: float) -> Array:
         whole = math.ceil(order)

@@ -17,7 +17,7 @@ from .setting import WalkSetting
 
 _LEAST_STEPS, _LEAST_TRACKS = 50, 100
 _LAGS = (1, 2, 4, 8, 16, 32)
-_FALSE_ALARMS = 2e-4  # of each test
+_FALSE_ALARMS = 1e-5  # of each test
 _RESTING = 0.05  # the share of steps of exactly 0 from which a particle is taken to wait
 
 

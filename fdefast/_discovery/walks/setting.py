@@ -22,7 +22,7 @@ class WalkSetting(Setting, kind="walk"):
     path: Array
     dt: float
 
-    def simulate(
+    def simulate(  # type: ignore[override]
         self,
         model: Model,
         library: Library,
@@ -33,7 +33,10 @@ class WalkSetting(Setting, kind="walk"):
         x: Any = None,
     ) -> Array:
         """New paths from 0 at time 0, or with `x` their density there, (times, points)."""
-        law, on_data = Law.of(model.equations[0]), self.dt * np.arange(self.path.shape[-1])
+        law, on_data = (
+            Law.of(model.equations[0]),
+            np.arange(self.path.shape[-1], dtype=float) * self.dt,
+        )
         if x is not None:
             times = on_data[-1:] if t is None else read_axis("t", t)
             if (times <= 0).any():
