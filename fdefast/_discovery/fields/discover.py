@@ -19,7 +19,8 @@ from .smoothing import smooth
 from .space import fractional_variables
 
 _LEAST_PLACES = 8
-_STEADY = "the field does not change with time by more than its noise"
+_ENOUGH_TO_SEE_CHANGE = 500  # samples; among fewer, only a model that fits may reveal it
+_STEADY = "no change with time stands out from the noise"
 
 
 def discover_field(field: FieldData, options: Options) -> Discovery:
@@ -35,12 +36,13 @@ def discover_field(field: FieldData, options: Options) -> Discovery:
     with options.counter("fits") as tick:
         spline = smooth(samples, random)
         search = Search(samples, family, spline, given, tick)
-        if not search.leaves_pattern():
+        if len(samples.u) >= _ENOUGH_TO_SEE_CHANGE and not search.leaves_pattern():
             return nothing(_STEADY)
         inside, outside = propose(samples, family, spline, random)
         search.run(inside)
-        models, is_static = _candidates(search, family, samples), search.best.form == STATIC
-        verdict = _doubt(search, samples, given)
+        models = _candidates(search, family, samples)
+        is_static = any(fit.form == STATIC for fit in search.plausible())
+        verdict = _doubt(search, family, samples, given)
         if (rival := search.challenge(outside)) and not search.leaves_pattern():
             equation = _equation(rival, family, samples.name, search.unit)
             verdict = f"terms that the library lacks explain the data better, as in {equation}"
@@ -50,7 +52,7 @@ def discover_field(field: FieldData, options: Options) -> Discovery:
     return Discovery(models, not verdict, setting, options.library, verdict, notes)
 
 
-def _doubt(search: Search, samples: Samples, given: float) -> str:
+def _doubt(search: Search, family: Family, samples: Samples, given: float) -> str:
     """Why the best fit is not to be trusted, if it is not."""
     rms = _rms(search.best, samples)
     if search.leaves_pattern():
@@ -59,6 +61,11 @@ def _doubt(search: Search, samples: Samples, given: float) -> str:
         return f"the best model misses the data by {rms:.3g}, and their noise is {given:.3g}"
     if samples.counts[1] < _LEAST_PLACES:
         return f"with fewer than {_LEAST_PLACES} places, what lies between them can mimic any term"
+    best = search.best
+    terms = [2 + term for term in best.form.support]
+    errors = _errors(best, family.unknowns(best.form), np.eye(len(best.values))[terms], search.unit)
+    if (np.abs(best.values[terms]) < errors).any():
+        return "the data leave its coefficients open, as when a field merely follows its edges"
     return ""
 
 

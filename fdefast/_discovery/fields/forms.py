@@ -70,6 +70,9 @@ class Family:
         )
         self._order_price = math.log(len(samples.u))
         self.term_price = self._order_price + 2 * math.log(self.offered)
+        # Of two terms that do equally well, like u_x and u*u_x at a large u, the plainer wins.
+        degrees = [2 if term.powers is None else sum(term.powers.values()) for term in self.library]
+        self._prices = [self.term_price + 2 * max(degree - 1, 0) for degree in degrees]
 
     def has_beta(self, support: Support) -> bool:
         return bool(self._powers[list(support)].any())
@@ -95,7 +98,7 @@ class Family:
 
     def price(self, form: Form) -> float:
         orders = len(self.unknowns(form)) - len(form.support)
-        return self.term_price * len(form.support) + self._order_price * orders
+        return sum(self._prices[term] for term in form.support) + self._order_price * orders
 
     def forms(self, support: Support) -> list[Form]:
         if not support:

@@ -114,7 +114,7 @@ class Search:
                 return
 
     def _leads(self, leader: Fit) -> Iterator[tuple[Guess, Fit]]:
-        """The neighbours that may be plausible, and then the simpler forms of plausible rivals."""
+        """The neighbours that may be plausible, and then the simpler forms of rivals."""
         offered, own = self._family.offered, leader.form.support
 
         def margin(form: Form) -> float:
@@ -124,8 +124,7 @@ class Search:
         untried = self._untried(leader, offered)
         near = [guess for guess, excess in untried if excess < margin(guess.form)]
         yield from ((guess, leader) for guess in near[:_REFITS_A_ROUND])
-        rivals = [fit for fit in self.plausible() if not set(own) <= set(fit.form.support)]
-        for rival in rivals[:_REFITS_A_ROUND]:
+        for rival in self._rivals():
             yield from (
                 (guess, rival) for guess, excess in self._untried(rival, 0)[:1] if excess < 0
             )
@@ -138,9 +137,7 @@ class Search:
 
     def _tune(self) -> None:
         """Learn the noise from the best fit, and refine for as long as that changes the fit."""
-        best, former, refitter = self.best, self._fits, self._refitter
-        reach = self.score(best) + self._reach(best)
-        rivals = [fit for fit in former.values() if fit is not best and self.score(fit) < reach]
+        best, rivals, refitter = self.best, self._rivals(), self._refitter
         with contextlib.suppress(SolverError):
             for turn in range(3):
                 noise = Noise.of(self._samples, best.fitted, best.nuisances, self._given_noise)
@@ -154,8 +151,19 @@ class Search:
         self._refitter, self._fits, self._tried = refitter, {best.form: best}, {best.form}
         self._tuned_cost = best.cost
         for rival in rivals:
-            if len(rival.form.support) <= len(best.form.support):
-                self._try(rival, best.simulation)
+            self._try(rival, best.simulation)
+
+    def _rivals(self) -> list[Fit]:
+        """The nearest fits that lack one of the best fit's terms, and are at most a term larger."""
+        best, *others = sorted(self._fits.values(), key=self.score)
+        terms, reach = set(best.form.support), self.score(best) + self._reach(best)
+        return [
+            fit
+            for fit in others
+            if terms - set(fit.form.support)
+            and len(fit.form.support) <= len(terms) + 1
+            and self.score(fit) < reach
+        ][:_REFITS_A_ROUND]
 
     def _refined(self, fit: Fit, refitter: Refitter) -> tuple[Fit, Refitter] | None:
         samples, noise, now = self._samples, refitter.noise, refitter.resolution
