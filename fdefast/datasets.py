@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+from ._discovery.cases import CurveCase, kelvin, lorenz, lotka_volterra
 from ._discovery.field_data import (
     Field,
     advection_diffusion,
@@ -22,13 +23,17 @@ from ._operators.mittag_leffler import mittag_leffler
 
 __all__ = [
     "CaseStudy",
+    "CurveCase",
     "Field",
     "advection_diffusion",
     "bounded_field",
     "burgers",
     "case_study",
     "integer_field",
+    "kelvin",
     "levy_walk",
+    "lorenz",
+    "lotka_volterra",
 ]
 
 _Solution = Callable[[torch.Tensor], torch.Tensor]

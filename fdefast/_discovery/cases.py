@@ -28,7 +28,7 @@ class CurveCase:
 
 
 def kelvin(points: int = 56, noise: float = 0.01, seed: int = 0, soil: str = "clay") -> CurveCase:
-    """Synthetic creep, D^alpha u = b - k u from u(0) = 0, with the discovery paper's Table 1 values.
+    """Synthetic creep, D^alpha u = b - k u from u(0) = 0, as in the discovery paper's Table 1.
 
     The times are 8 s^3 for uniform random s, and `noise` is Gaussian, as a share of each value.
     """

@@ -10,12 +10,13 @@ import numpy as np
 
 from .._learning.data import Array, float_array, read_alpha_bounds, read_data
 from .fields.discover import discover_field
+from .network import ACTIVATIONS
 from .ode import discover_curves
-from .options import Options, one_number, read_field
+from .options import Options, one_number, read_field, read_method
 from .result import Discovery
+from .surrogate import surrogate_curves, surrogate_field
 from .terms import Library, Term
 
-METHODS = ("refit", "surrogate")
 _LOWEST_ORDER = 0.05
 
 
@@ -35,17 +36,42 @@ def discover(
     t0: float | None = None,
     y0: Any = None,
     noise: Any = None,
+    penalty: float | None = None,
+    activation: str | None = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Discovery:
-    """Finds an explicit fractional equation in noisy samples."""
-    method = METHODS[0] if method is None else method
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    """Finds an explicit fractional equation, D_t^alpha u = a sum of terms, in noisy samples.
+
+    Look at the result's `adequate` first: it is false where no model explains the data.
+
+    Args:
+        t: Increasing times, even or not.
+        y: Curves as `(times,)`, `(times, dim)` or `(batch, times, dim)`; with `x`, a field as
+            `(times, points)`, or `t`, `x` and `y` all `(n,)`. NaN marks a missing value.
+        x, period: A field's places, and its period. Without `period` the domain is bounded.
+        inputs: Samples at `t` of what drives the curves.
+        names: Of the states. By default `y`'s column names, or `u`, or `u0`, `u1`, ...
+        library: The terms on offer, as formulas and `Term`s. By default polynomials for curves,
+            and `Library.pde()` for a field.
+        method: "refit", the default, needs no tuning. "surrogate" is the discovery paper's.
+        alpha, beta: Fix the order in time, or in space.
+        alpha_bounds: The range of the order in time, within (0, 2].
+        t0, y0: When the process began, if before the first sample, and its state then, if known.
+        noise: Its standard deviation, for `adequate`. By default noise is taken to be white.
+        penalty, activation: For "surrogate": the price of a term, as a share of the derivative's
+            mean square, and the network's "tanh" or "gaussian".
+        seed: For "surrogate"'s network and search.
+        progress: Whether to show progress; by default only after five seconds.
+    """
+    method = read_method(method)
+    tuning = _tuning(method, penalty, activation)
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}")
     lowest, highest = read_alpha_bounds(alpha_bounds)
     in_time = _bounds("alpha", alpha, (max(lowest, min(_LOWEST_ORDER, highest / 2)), highest))
+    if method == "surrogate" and in_time[0] < in_time[1] and in_time[1] > 1:
+        raise ValueError('method="surrogate" searches orders up to 1: lower alpha_bounds')
     in_space = _bounds("beta", beta, (0.2 if method == "refit" else 1.0 + _LOWEST_ORDER, 2.0))
 
     def options(default: Library, known: Sequence[str], states: int) -> Options:
@@ -53,7 +79,9 @@ def discover(
         if not terms:
             raise ValueError("library holds no term")
         terms.require(known)
-        return Options(terms, in_time, in_space, _noise(noise, states), int(seed), progress)
+        return Options(
+            terms, in_time, in_space, _noise(noise, states), int(seed), progress, **tuning
+        )
 
     if x is not None:
         if inputs is not None:
@@ -65,7 +93,7 @@ def discover(
         field = read_field(t, x, y, period, t0, y0, u)
         known = [u, f"{u}_x", f"{u}_xx", f"{u}_xxx", f"{u}_xxxx", f"D_x^beta {u}", f"D_-x^beta {u}"]
         chosen = options(Library.pde(u), known, 1)
-        return discover_field(field, chosen)
+        return (surrogate_field if method == "surrogate" else discover_field)(field, chosen)
     if period is not None or beta is not None:
         raise ValueError("period and beta are for fields: give x as well")
     data = read_data(t, y, inputs=inputs, t0=t0, y0=y0, names=names, least_samples=8)
@@ -74,8 +102,21 @@ def discover(
     data = dataclasses.replace(data, names=states, input_names=variables[data.dim :])
     known = [*variables, "t", *(f"{state}_{rate}" for state in states for rate in ("t", "tt"))]
     default = Library.polynomial(variables, 3 if len(variables) == 1 else 2)
+    if method == "surrogate":
+        paper = Library.ode(states[0]) if len(variables) == 1 else default
+        return surrogate_curves(data, options(paper, known, data.dim))
     cubic = Library.polynomial(variables, 3) if library is None and 1 < len(variables) < 4 else None
     return discover_curves(data, options(default, known, data.dim), cubic)
+
+
+def _tuning(method: str, penalty: Any, activation: Any) -> dict[str, Any]:
+    if method != "surrogate" and (penalty is not None or activation is not None):
+        raise ValueError('penalty and activation are only for method="surrogate"')
+    if activation not in (None, *ACTIVATIONS):
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    if penalty is not None and one_number("penalty", penalty) < 0:
+        raise ValueError(f"penalty must not be negative, not {penalty}")
+    return {"activation": activation} | ({} if penalty is None else {"penalty": float(penalty)})
 
 
 def _bounds(name: str, order: Any, free: tuple[float, float]) -> tuple[float, float]:

@@ -20,9 +20,9 @@ from .terms import Library
 from .weak_form import Proposal, WeakForm
 
 _SPARSE = 4  # terms in an equation
-_MOST_GROWTH = 1e4  # of a change in the start
+_MOST_GROWTH = 1e5  # of a change in the start
 _MOST_COEFFICIENTS = 1000
-# Simulated data carry their solver's error. That much misfit is forgiven, as a share of the state's
+# Simulated data carry their solver's error. This misfit is forgiven, as a share of the state's
 # spread, but only where any model of fewer terms is far worse: a series gains little with each term.
 _SOLVER_ERROR, _CLEAR_LEAD = 1e-3, 30.0
 
@@ -103,7 +103,7 @@ def _before_chaos(
     """
     data, (_, coefficients, start) = scaled.data, _combined(favourites)
     chosen = coefficients != 0
-    if data.dim < 2 or not chosen.any():
+    if data.dim + len(data.input_names) < 3 or not chosen.any(1).all():
         return None
     simulation = Simulation(data, scaled.make_f(chosen), coefficients[chosen])
     at = start._replace(parameters=coefficients[chosen])

@@ -10,6 +10,7 @@ import numpy as np
 from .._learning.data import Array, float_array
 from .terms import Library
 
+METHODS = ("refit", "surrogate")
 LEAST_FIELD_SAMPLES = 50
 
 Tick = Callable[[], object]
@@ -25,6 +26,8 @@ class Options:
     noise: Array | None  # each state's standard deviation, if the user knows it
     seed: int
     progress: bool | None
+    penalty: float = 3e-3  # this and the next are the surrogate method's
+    activation: str | None = None
 
     @contextlib.contextmanager
     def counter(self, what: str, total: int | None = None) -> Iterator[Tick]:
@@ -92,6 +95,12 @@ def read_field(t: Any, x: Any, y: Any, period: Any, t0: Any, y0: Any, name: str)
     ):
         raise ValueError("a field's y0 must hold a finite value for each x of a grid")
     return FieldData(times, places, values, period, origin, start, name)
+
+
+def read_method(method: Any) -> str:
+    if method not in (None, *METHODS):
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    return method or METHODS[0]
 
 
 def one_number(name: str, value: Any) -> float:

@@ -52,7 +52,7 @@ def rough_noise(t: Array, y: Array) -> float:
 
 
 def noise_profile(residual: Array, level: Array) -> Array:
-    """The noise at each sample, up to a factor: constant, or sqrt(level^2 + floor^2) if likelier."""
+    """Each sample's noise, up to a factor: constant, or sqrt(level^2 + floor^2) if likelier."""
     seen = ~np.isnan(residual)
     size = np.abs(level).max()
     if not (size and residual[seen].any()):

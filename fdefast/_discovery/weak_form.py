@@ -112,7 +112,8 @@ class WeakForm:
                 # Chi-square near its expected value, and forgiving where the noise was underrated.
                 score = 2 * count * math.log1p(left * total / count) + price * len(support)
                 start = np.array([offset @ np.append(-coefficients, 1) for _, offset in whitened])
-                proposals[support] = Proposal(score, alpha, coefficients, start)
+                # A state that stands still has no order to find.
+                proposals[support] = Proposal(score, alpha if support else 1.0, coefficients, start)
             return proposals
 
         # A wild pilot inflates the covariance until anything fits, so go on until the winner is

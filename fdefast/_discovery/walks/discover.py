@@ -6,22 +6,27 @@ from typing import Any
 import numpy as np
 
 from ..._learning.data import Array, float_array
+from ..._solver.errors import SolverError
 from ..equation import Equation, Model, span_intervals
-from ..options import one_number
+from ..options import Options, one_number, read_method
 from ..refit import PLAUSIBLE
 from ..result import Discovery
 from ..terms import Library
+from .densities import density_equation
 from .fitting import BOUNDS, Displacements, Fit, fit_laws, width
 from .law import BACKWARD, FORWARD, TERMS, Law
 from .setting import WalkSetting
 
 _LEAST_STEPS, _LEAST_TRACKS = 50, 100
 _LAGS = (1, 2, 4, 8, 16, 32)
+_DENSITY_PENALTY = 1e-2  # counted densities are noisier than a measured field
 _FALSE_ALARMS = 1e-5  # of each test
 _RESTING = 0.05  # the share of steps of exactly 0 from which a particle is taken to wait
 
 
-def discover_walk(path: Any, dt: float = 1.0) -> Discovery:
+def discover_walk(
+    path: Any, dt: float = 1.0, *, method: str | None = None, seed: int = 0
+) -> Discovery:
     """Finds the equation of a particle's density from its track, or from many tracks.
 
     The terms are drift `u_x`, diffusion `u_xx`, and stable jumps forward and backward, `D_x^beta u`
@@ -32,6 +37,7 @@ def discover_walk(path: Any, dt: float = 1.0) -> Discovery:
         path: Positions on a line: `(times,)`, `(tracks, times)` or a list of tracks of any
             lengths. NaN marks a missing position.
         dt: The time between two positions.
+        method: "surrogate" is the discovery paper's, on counted densities; `seed` is its network's.
 
     Returns:
         The result. Its `simulate(t, tracks=, seed=)` samples new paths, and `simulate(t, x=)`
@@ -39,6 +45,7 @@ def discover_walk(path: Any, dt: float = 1.0) -> Discovery:
     """
     if (dt := one_number("dt", dt)) <= 0:
         raise ValueError(f"dt must be positive, not {dt}")
+    method = read_method(method)
     setting, library = WalkSetting(_read_tracks(path), dt), Library(TERMS)
     tracks = np.atleast_2d(setting.path)
     steps = _moves(tracks, 1)
@@ -46,6 +53,8 @@ def discover_walk(path: Any, dt: float = 1.0) -> Discovery:
         raise ValueError(f"path needs at least {_LEAST_STEPS} steps, but has {len(steps)}")
     if np.ptp(steps) <= 1e-12 * np.nanmax(np.abs(tracks)):
         return Discovery([], False, setting, library, "every step is the same")
+    if method == "surrogate":
+        return _by_surrogate(setting, seed)
     rests, ways = np.mean(steps == 0) > _RESTING, _ways(tracks)
     is_ensemble = rests and len(ways) > 1
     lag, used = (max(ways), ways) if is_ensemble else (1, {1: steps})
@@ -64,6 +73,20 @@ def discover_walk(path: Any, dt: float = 1.0) -> Discovery:
     else:
         verdict = _verdict(tracks / length, fits[0].law, bool(rests))
     return Discovery(models, not verdict, setting, library, verdict, _notes(models[0].equations[0]))
+
+
+def _by_surrogate(setting: WalkSetting, seed: int) -> Discovery:
+    tracks, library = np.atleast_2d(setting.path), Library.pde()
+    options = Options(library, (0.5, 1.0), (1.05, 2.0), None, seed, None, _DENSITY_PENALTY)
+    equation, steps = density_equation(tracks, setting.dt, options), _moves(tracks, 1)
+    if not equation.terms:
+        return Discovery([], False, setting, library, "no term is worth its penalty")
+    try:
+        law = Law.of(equation).in_units(1 / width(steps), 1 / setting.dt)
+    except SolverError as error:
+        return Discovery([Model((equation,))], False, setting, library, str(error))
+    verdict = _verdict(tracks / width(steps), law, bool(np.mean(steps == 0) > _RESTING))
+    return Discovery([Model((equation,))], not verdict, setting, library, verdict)
 
 
 def _read_tracks(path: Any) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._learning.data import Array
 from ..._operators.mittag_leffler import mittag_leffler
+from ..._solver.errors import SolverError
 from ..equation import Equation
 
 DRIFT, DIFFUSION, FORWARD, BACKWARD = TERMS = "u_x", "u_xx", "D_x^beta u", "D_-x^beta u"
@@ -29,6 +30,8 @@ class Law(NamedTuple):
         drift, diffusion, forward, backward = (equation.terms.get(name, 0.0) for name in TERMS)
         beta, both = equation.beta or 2.0, forward + backward
         spread, skew = -both * math.cos(math.pi * beta / 2), (forward - backward) / (both or 1)
+        if not equation.terms.keys() <= {*TERMS} or min(spread, diffusion) < 0:
+            raise SolverError("no random walk has a density that follows this equation")
         return cls(equation.alpha, beta, spread, skew, -drift, diffusion)
 
     def terms(self) -> dict[str, float]:
