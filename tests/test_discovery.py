@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -139,7 +140,8 @@ def test_a_function_outside_the_library_gives_no_false_confidence():
 def test_dependent_terms_are_named(share):
     found = discover(T, noisy(np.column_stack([np.sin(3 * T), np.cos(3 * T)]), share))
     assert_finds(found, [Equation("u0", 1, {"u1": 3}), Equation("u1", 1, {"u0": -3})], 0.01)
-    assert "linearly dependent on these data: u1^2 = 1.00" in str(found)
+    named = re.search(r"linearly dependent on these data: u1\^2 = (\S+) - (\S+) u0\^2", str(found))
+    assert [float(value) for value in named.groups()] == pytest.approx([1, 1], abs=0.01)
 
 
 def test_a_state_that_stands_still_gets_no_terms():
@@ -200,6 +202,7 @@ def test_the_first_json_format_stays_readable():
 
 
 def test_an_equation_prints_as_text_and_as_latex():
+    assert str(Equation("u", 1, {"1": 2, "u - 1": 3})) == "u_t = 2.000 + 3.000 (u - 1)"
     equation = Equation("u", 0.8, {"u_x": -1.0, "D_x^beta u": 0.5}, 1.7)
     assert str(equation) == "D_t^0.800 u = -1.000 u_x + 0.500 D_x^1.700 u"
     assert equation.latex() == r"D_{t}^{0.800}\, u = -1.000\, u_{x} + 0.500\, D_{x}^{1.700}\, u"

@@ -13,6 +13,7 @@ from .curves import Curves
 from .estimates import describe, remarks
 from .options import Options, Tick
 from .refit import EXACT, PLAUSIBLE, Fit, Form, Search, first_samples
+from .regression import independent_columns
 from .residuals import examine
 from .result import Discovery
 from .scaled import Scaled
@@ -23,7 +24,7 @@ _SPARSE = 4  # terms in an equation
 _MOST_GROWTH = 1e5  # of a change in the start
 _MOST_COEFFICIENTS = 1000
 # Simulated data carry their solver's error. This misfit is forgiven, as a share of the state's
-# spread, but only where any model of fewer terms is far worse: a series gains little with each term.
+# spread, but only if any model of fewer terms is far worse: a series gains little with each term.
 _SOLVER_ERROR, _CLEAR_LEAD = 1e-3, 30.0
 
 
@@ -58,6 +59,17 @@ def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
     if reason := why_nothing_to_learn(data):
         return Discovery([], False, setting, offered, reason, notes)
     scaled = Scaled(data, library)
+    measured = [data.y] if data.inputs is None else [data.y, data.inputs]
+    if any((np.nanmax(each, (0, 1)) == np.nanmin(each, (0, 1))).any() for each in measured):
+        # A constant variable only makes copies of other terms.
+        terms = scaled.terms(scaled.data.t, scaled.filled, scaled.data.inputs)
+        kept = independent_columns(terms.reshape(-1, len(library)), library.names)[0]
+        if 0 < len(kept) < len(library):
+            copies = ", ".join(term.name for term in library if term not in library.select(kept))
+            notes.append(
+                f"a variable is constant, so {copies} depend on other terms and were left out"
+            )
+            scaled = Scaled(data, library.select(kept))
     weak, proposals = WeakForm(scaled), []
     for state in range(data.dim):
         proposals.append(weak.propose(state, options.alpha_bounds))

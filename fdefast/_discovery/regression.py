@@ -1,6 +1,7 @@
 """Sequentially thresholded ridge regression (STRidge; Rudy, Brunton, Proctor and Kutz, 2017)."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -95,7 +96,11 @@ def independent_columns(
 
 def spell(terms: Mapping[str, float]) -> str:
     """A sum of terms as text."""
-    parts = [f"{number(value)} {name}".removesuffix(" 1") for name, value in terms.items()]
+    parts = []
+    for name, value in terms.items():
+        is_sum = re.search(r"\+|(?<![_^*/e])-", re.sub(r"\([^()]*\)", "", name))
+        factor = "" if name == "1" else f" ({name})" if is_sum else f" {name}"
+        parts.append(number(value) + factor)
     return " + ".join(parts).replace("+ -", "- ") or "0"
 
 

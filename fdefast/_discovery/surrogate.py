@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from .._learning.data import Array, Data
@@ -169,8 +170,6 @@ def _caputo_table(
     u: Function, points: Tensor, axis: int, bounds: tuple[float, float], unit: float
 ) -> Columns:
     """The derivative at any order, from one batched Gauss-Jacobi evaluation at Chebyshev orders."""
-    from scipy.interpolate import BarycentricInterpolator
-
     low, high = bounds
     spread = (1 + np.cos(np.linspace(0, np.pi, _TABLE))) / 2
     orders = np.unique((low + (high - low) * spread).clip(low, high))
@@ -178,8 +177,9 @@ def _caputo_table(
         table = caputo(u, points, torch.from_numpy(orders), wrt=axis, rtol=1e-5).numpy()
     if low == high:
         return lambda order: table.ravel() / unit**order
-    between = BarycentricInterpolator(orders, table)
-    return lambda order: between(order) / unit**order
+    middle, half = (low + high) / 2, (high - low) / 2
+    series = chebyshev.chebfit((orders - middle) / half, table, len(orders) - 1)
+    return lambda order: chebyshev.chebval((order - middle) / half, series) / unit**order
 
 
 def _alternate(
@@ -187,6 +187,8 @@ def _alternate(
 ) -> Equation:
     library = options.library
     has_rate = np.array([f"{state}_t" in term.variables for term in library])
+    degrees = np.array([sum((term.powers or {}).values()) for term in library])
+    prices = options.penalty * (1 + degrees.clip(1)) / 2  # of two equal fits, the simpler wins
     is_curve = not any("_x" in name for name in library.variables)
 
     def regress(orders: Array) -> tuple[float, Array]:
@@ -200,7 +202,7 @@ def _alternate(
                 1 - alpha if has_rate[list(support)].any() else 1
             )
             if distance > 0:
-                fits.append((left / distance**2 + options.penalty * len(support), coefficients))
+                fits.append((left / distance**2 + prices[list(support)].sum(), coefficients))
         return min(fits, key=lambda fit: fit[0])
 
     bounds = [options.alpha_bounds, betas]
@@ -216,7 +218,7 @@ def _alternate(
 
 def _judged(model: Model, setting: Setting, y: Array, noise: Array, options: Options) -> Discovery:
     """Compares the equation's solution with the data `y`, which is (samples, states)."""
-    library: Library = options.library
+    library = options.library
     if not any(equation.terms for equation in model.equations):
         return Discovery([], False, setting, library, "no term is worth its penalty")
     if (noise > 0.9 * np.nanstd(y, 0)).all():

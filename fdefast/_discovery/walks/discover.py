@@ -85,7 +85,8 @@ def _by_surrogate(setting: WalkSetting, seed: int) -> Discovery:
         law = Law.of(equation).in_units(1 / width(steps), 1 / setting.dt)
     except SolverError as error:
         return Discovery([Model((equation,))], False, setting, library, str(error))
-    verdict = _verdict(tracks / width(steps), law, bool(np.mean(steps == 0) > _RESTING))
+    misses = _verdict(tracks / width(steps), law, bool(np.mean(steps == 0) > _RESTING))
+    verdict = "the steps depart from this equation's law by more than chance" if misses else ""
     return Discovery([Model((equation,))], not verdict, setting, library, verdict)
 
 
