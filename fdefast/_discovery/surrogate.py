@@ -24,7 +24,6 @@ from .options import FieldData, Options
 from .orders import search_orders
 from .regression import Regression
 from .result import Discovery, Setting
-from .terms import Library
 
 Function = Callable[[Tensor], Tensor]
 Columns = Callable[[float], Array]
