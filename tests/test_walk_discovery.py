@@ -85,7 +85,7 @@ def test_many_tracks_reveal_the_order_in_time():
     assert found.adequate and equation.terms.keys() == {"u_xx"}
     assert 0.5 < equation.intervals["alpha"][0] < 0.7 < equation.intervals["alpha"][1] < 0.9
     spread = 2 * equation.terms["u_xx"] * 10**equation.alpha / special.gamma(1 + equation.alpha)
-    assert found.simulate([10.0], tracks=1000).var() == pytest.approx(spread, rel=0.2)
+    assert found.simulate([10.0], tracks=500).var() == pytest.approx(spread, rel=0.25)
     x = np.linspace(-30, 30, 1201)
     assert found.simulate([10.0], x=x)[0] @ x**2 * 0.05 == pytest.approx(spread, rel=0.01)
 

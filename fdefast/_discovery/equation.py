@@ -90,7 +90,13 @@ def span_intervals(models: list[Model]) -> None:
     """Widen the first model's intervals to hold those of the others, which are as plausible."""
     for model in models[1:]:
         for best, other in zip(models[0].equations, model.equations, strict=True):
+            # A term of order nearly 2 stands in for u_xx, and the other way round.
+            twins = f"{best.state}_xx", f"D_x^beta {best.state}", f"D_-x^beta {best.state}"
+            has_twin = (best.beta is None) != (other.beta is None) and any(
+                name in other.terms and name not in best.terms for name in twins
+            )
             for name, (low, high) in best.intervals.items():
-                # A model that lacks a term has it at 0; one that lacks beta has no say on it.
-                ends = other.intervals.get(name, (low, high) if name == "beta" else (0.0, 0.0))
+                # Otherwise a model that lacks a term has it at 0.
+                has_no_say = name == "beta" or (has_twin and name in twins)
+                ends = other.intervals.get(name, (low, high) if has_no_say else (0.0, 0.0))
                 best.intervals[name] = min(low, ends[0]), max(high, ends[1])

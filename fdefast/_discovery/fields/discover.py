@@ -100,9 +100,8 @@ def _equation(fit: Fit, family: Family, name: str, variance: float) -> Equation:
     alpha, beta = map(float, fit.values[:2])
     free, coefficients = family.unknowns(fit.form), family.coefficients(fit.values)
     # The coefficients' units move with the orders, so the orders' errors reach them.
-    gradients = np.zeros((len(fit.values),) * 2)
-    gradients[:2, :2] = np.eye(2)
-    gradients[2:, 2:] = np.diag(family.coefficients(np.append([alpha, beta], 1 + 0 * coefficients)))
+    units = family.coefficients(np.append([alpha, beta], np.ones_like(coefficients)))
+    gradients = np.diag(np.append([1.0, 1.0], units))
     for order in (0, 1):
         moved = fit.values + 1e-6 * (np.arange(len(fit.values)) == order)
         gradients[2:, order] = (family.coefficients(moved) - coefficients) / 1e-6

@@ -14,7 +14,7 @@ from .mesh import Mesh
 from .samples import Samples
 from .simulator import Dynamics
 from .smoothing import Spline
-from .space import make_space
+from .space import fractional_variables, make_space
 
 _BEAM = 4  # supports of each size that are extended by a term
 _MOST_PROPOSALS = 6
@@ -100,7 +100,14 @@ def propose(
     best = inside[0][0]
     guesses = [guess for merit, guess in inside[:_MOST_PROPOSALS] if merit <= _HOPELESS * best]
     guesses += _transport(weak, family, samples.name, guesses)
-    return guesses, [guess for merit, guess in outside[:2] if merit < 0.7 * best]
+    challengers = [guess for merit, guess in outside[:2] if merit < 0.7 * best]
+    # Jumps both ways are common, and under heavy noise several one-sided terms can imitate them.
+    sides = [{each: 1} for each in fractional_variables(samples.name)]
+    pair = tuple(index for index, term in enumerate(family.library) if term.powers in sides)
+    misfit, two_sided = weak.best(pair)
+    if _merit(misfit, two_sided) < 3 * best and not family.is_offered(two_sided.form):
+        challengers = [two_sided, *(each for each in challengers if each.form != two_sided.form)]
+    return guesses, challengers
 
 
 def _transport(weak: _WeakForm, family: Family, name: str, known: list[Guess]) -> list[Guess]:
@@ -129,9 +136,13 @@ def _promising(weak: _WeakForm, count: int, sparse: set[Support]) -> list[tuple[
         beam = [guess.form.support for _, guess in ranked]
         promising += [pair for pair in ranked if pair[0] <= min(0.6 * least, 1.5 * ranked[0][0])]
         least = min(least, ranked[0][0])
-    # A term must halve the misfit, or large models would crowd out the small ones.
-    merits = [(misfit * 2 ** len(guess.form.support), guess) for misfit, guess in promising]
+    merits = [(_merit(misfit, guess), guess) for misfit, guess in promising]
     return sorted(merits, key=lambda pair: pair[0])
+
+
+def _merit(misfit: float, guess: Guess) -> float:
+    """Less is better. A term must halve the misfit, or large models would crowd out small ones."""
+    return misfit * 2 ** len(guess.form.support)
 
 
 def _time_tests(t: Array, first: float, count: int, blind_to: int) -> Array:

@@ -70,7 +70,7 @@ class Search:
         self._descend(self._leads)
 
     def challenge(self, proposals: list[Guess]) -> Fit | None:
-        """After `run`, a fit that needs other terms and that no offered form comes close to."""
+        """After `run`, a better fit of other terms that is shorter, or has no offered rival."""
         family, chosen = self._family, set(self.best.form.support)
         for guess in proposals:
             if not chosen <= set(guess.form.support):  # the linearisation will speak for these
@@ -83,7 +83,10 @@ class Search:
                     yield guess, leader
 
         self._descend(leads)
-        return None if any(family.is_offered(fit.form) for fit in self.plausible()) else self.best
+        best = self.best
+        close = [fit for fit in self.plausible() if family.is_offered(fit.form)]
+        is_shorter = len(best.form.support) < len(chosen) and not family.is_offered(best.form)
+        return best if is_shorter or not close else None
 
     def plausible(self) -> list[Fit]:
         """The fits that the data cannot tell from the best, best first."""
