@@ -38,7 +38,7 @@ def search_orders(
     if not free.any():
         return limits[:, 0]
     if free.sum() == 1:
-        scan = np.linspace(*limits[free][0], 21)
+        scan = np.linspace(limits[free].min(), limits[free].max(), 21)
         losses = [objective(order) for order in scan[:, None]]
         best = int(np.argmin(losses))
         start, around = scan[best : best + 1], [(scan[max(best - 1, 0)], scan[min(best + 1, 20)])]

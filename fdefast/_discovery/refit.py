@@ -13,6 +13,7 @@ from .._learning.data import Array, Data
 from .._learning.simulation import Fitted, Simulation, Unknowns
 from .._solver.errors import SolverError
 from .options import Options, Tick
+from .regression import triangle
 from .residuals import Spectrum, examine, noise_profile
 from .scaled import Scaled
 
@@ -145,10 +146,12 @@ class Search:
         """A search under the noise that the best fit leaves, or this one if that is the same."""
         ranked = self.ranked()
         best, noise = ranked[0][1], np.empty(self.data.y.shape)
+        observed = self.data.observed
+        jacobian = best.fitted.solution.jacobian / self.weights[observed][:, None]
         for state in range(self.data.dim):
             residual = best.residual[..., state]
             level = self.scaled.filled[..., state] + np.nan_to_num(residual)
-            profile = noise_profile(residual, level)
+            profile = noise_profile(residual, level, jacobian[observed.nonzero()[2] == state])
             shaped = examine([row[~np.isnan(row)] for row in residual / profile])
             if not shaped.is_white:
                 profile = np.ones(residual.shape)
@@ -209,7 +212,7 @@ class Search:
             return
         if not np.abs(jacobian).max() < 1e150:
             return
-        reduced = np.linalg.qr(np.column_stack([jacobian, residual]), mode="r")
+        reduced = triangle(np.column_stack([jacobian, residual]))
         matrix = np.zeros((len(reduced), len(free)))
         matrix[:, free] = reduced[:, :-1]
         lengths = np.linalg.norm(matrix, axis=0).clip(1e-300)

@@ -19,7 +19,7 @@ class Regression:
 
     def __init__(self, columns: Array, target: Array) -> None:
         self.rows, self.size = columns.shape
-        both = np.linalg.qr(np.column_stack([columns, target]), mode="r")
+        both = triangle(np.column_stack([columns, target]))
         self._norms = _column_norms(both)
         both = both / self._norms
         self._columns, self._target = both[:, :-1], both[:, -1]
@@ -77,7 +77,7 @@ def independent_columns(
 ) -> tuple[list[int], list[str]]:
     """The columns that earlier ones do not span, and a sentence on each of the others."""
     norms = _column_norms(columns)
-    unit = np.linalg.qr(columns / norms, mode="r")
+    unit = triangle(columns / norms)
     kept: list[int] = []
     sentences = []
     for index, name in enumerate(names):
@@ -166,6 +166,11 @@ def stridge(
         dtype = library.dtype if library.is_floating_point() else None
         return torch.as_tensor(result, dtype=dtype, device=library.device)
     return result
+
+
+def triangle(matrix: Array) -> Array:
+    """R of the QR factorisation, which keeps all that least squares needs of the columns."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def _column_norms(matrix: Array) -> Array:

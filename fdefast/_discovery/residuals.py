@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._learning.data import Array
+from .regression import triangle
 
 _FALSE_ALARMS = 2e-4  # for each band of frequencies
 _LEAST_EXCESS = 0.05  # a misfit below this share of the noise's variance does not count
@@ -51,20 +52,29 @@ def rough_noise(t: Array, y: Array) -> float:
     return 1.48 * float(np.median(np.abs(np.concatenate(scaled)))) if scaled else 0.0
 
 
-def noise_profile(residual: Array, level: Array) -> Array:
-    """Each sample's noise, up to a factor: constant, or sqrt(level^2 + floor^2) if likelier."""
+def noise_profile(residual: Array, level: Array, jacobian: Array | None = None) -> Array:
+    """Each sample's noise, up to a factor: constant, or sqrt(level^2 + floor^2) if likelier.
+
+    With the fit's `jacobian` at the samples that are not missing, each profile is judged by its
+    restricted likelihood. A fit under the wrong weights would otherwise hide the right ones.
+    """
     seen = ~np.isnan(residual)
     size = np.abs(level).max()
     if not (size and residual[seen].any()):
         return np.ones(level.shape)
+    columns = np.zeros((seen.sum(), 0))
+    if jacobian is not None:
+        unit = jacobian / np.linalg.norm(jacobian, axis=0).clip(1e-300)
+        left, values, _ = np.linalg.svd(unit, full_matrices=False)
+        columns = left[:, values > 1e-8][:, : seen.sum() // 2]
 
     def deviance(profile: Array) -> float:
-        variances = profile[seen] ** 2
-        return (
-            seen.sum() * np.log(np.mean(residual[seen] ** 2 / variances)) + np.log(variances).sum()
-        )
+        rows = np.column_stack([columns, residual[seen]]) / profile[seen, None]
+        logs = np.log(np.abs(np.diag(triangle(rows))).clip(1e-300))
+        freedom = len(rows) - columns.shape[1]
+        return 2 * (freedom * logs[-1] + logs[:-1].sum() + np.log(profile[seen]).sum())
 
-    floors = (1.0, 0.3, 0.1, 0.03, 0.01)
-    growing = min((np.hypot(level / size, floor) for floor in floors), key=deviance)
-    constant = np.ones(level.shape)
-    return growing if deviance(growing) < deviance(constant) - 4 else constant
+    # Constant noise is the default, and a floor that matters is one more parameter.
+    priced = [(0, np.ones(level.shape)), (2, np.hypot(level / size, 0.01))]
+    priced += [(4, np.hypot(level / size, floor)) for floor in (1.0, 0.3, 0.1, 0.03)]
+    return min(priced, key=lambda pair: pair[0] + deviance(pair[1]))[1]

@@ -34,8 +34,8 @@ class Scaled:
         self.filled = np.array([_without_gaps(t, y) for t, y in zip(data.t, data.y, strict=True)])
         self._term_units = np.ones(len(library))
         terms = self.terms(data.t, self.filled, data.inputs)
-        for name, is_finite in zip(library.names, np.isfinite(terms).all((0, 1)), strict=True):
-            if not is_finite:
+        for index, name in enumerate(library.names):
+            if not np.isfinite(terms[..., index]).all():
                 raise ValueError(f"the library's term {name!r} is not finite on these data")
         self._term_units = _sizes(terms)
 
