@@ -228,7 +228,7 @@ class Search:
             step = np.linalg.lstsq(matrix[:, moving] / lengths[moving], -offset, 1e-10)[0]
             flat[moving] += step / lengths[moving]
             left = reduced[:, -1] + matrix @ (flat - at.flat())
-            score = self._score(form, left @ left, count)
+            score = self._score(form, float(left @ left), count)
             known = self.fits.get(form)
             reached = self._score(form, known.fitted.solution.cost, count) if known else math.inf
             if score < reached - 2 and self._tries.get(form, 0) < 3:

@@ -21,6 +21,5 @@ def density_equation(tracks: Array, dt: float, options: Options) -> Equation:
     edges = np.linspace(min(centres) - reach, max(centres) + reach, _BINS + 1)
     densities = np.array([np.histogram(each, edges)[0] / len(each) for each in moves])
     x, step = (edges[1:] + edges[:-1]) / 2, edges[1] - edges[0]
-    return field_equation(
-        FieldData(dt * _LAGS.astype(np.float64), x, densities / step, None, dt, None, "u"), options
-    )[0]
+    field = FieldData(dt * _LAGS.astype(np.float64), x, densities / step, None, dt, None, "u")
+    return field_equation(field, options)[0]
