@@ -86,6 +86,9 @@ def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
     fits = [fit for fit in fits if fit.form.terms]
     models = describe(search, fits)
     verdict = "" if adequate else _describe_misfit(search, fits[0])
+    if adequate and not _explained(search, fits[0]).all():
+        share = _misfit(search, fits[0]).max()
+        notes.append(f"a smooth misfit of {share:.1e} of the spread is taken for the data's error")
     notes += remarks(search, fits[0], models[0], adequate)
     return Discovery(models, adequate, setting, offered, verdict, notes)
 
@@ -189,6 +192,11 @@ def _plausible(search: Search) -> tuple[list[Fit], bool]:
     if not adequate:
         # Without a likelihood to trust, a smaller model that fits less well stays in the running.
         fits += sizes[::-1]
+        # So does the closest linear one, as the usual baseline.
+        powers = [term.powers for term in search.scaled.library]
+        is_linear = np.array([each is not None and sum(each.values()) < 2 for each in powers])
+        linear = [fit for _, fit in ranked if not fit.chosen[:, ~is_linear].any()]
+        fits += sorted(linear, key=lambda fit: fit.fitted.solution.cost)[:1]
     distinct: dict[frozenset[tuple[int, int]], Fit] = {}
     for fit in fits:
         distinct.setdefault(fit.form.terms, fit)

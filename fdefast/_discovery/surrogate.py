@@ -29,6 +29,7 @@ Function = Callable[[Tensor], Tensor]
 Columns = Callable[[float], Array]
 
 _PRECISION = 0.02  # of the data's spread: the misfit that a network's derivatives account for
+_BLUR = 3e-3  # a network cannot tell an order from an integer this close
 _TABLE = 9  # orders at which a derivative is computed; it is analytic in between
 _NODES, _EDGE_TERMS = 129, 10
 
@@ -206,6 +207,8 @@ def _alternate(
 
     bounds = [options.alpha_bounds, betas]
     orders = search_orders(lambda at: regress(at)[0], bounds, seed=options.seed, tolerance=2e-4)
+    orders = np.where(np.abs(orders - orders.round()) < _BLUR, orders.round(), orders)
+    orders = orders.clip(*np.transpose(bounds))
     terms = {name: float(c) for name, c in zip(library.names, regress(orders)[1], strict=True) if c}
     if orders[1] == 2:
         for name in (f"D_x^beta {state}", f"D_-x^beta {state}"):
