@@ -53,7 +53,7 @@ def test_order_prints_and_saves_the_estimate(capsys, data):
     [
         (["--start", "1"], "--from"),
         (["--value", "stress"], "no column"),
-        (["--to", "0.002"], "samples"),
+        (["--to", "0.002"], "at least 8 values"),
         (["--period", "3"], "--space"),
         (["--plot", "missing/folder.png"], "folder that exists"),
         (["--plot", "picture.txt"], "must end in"),

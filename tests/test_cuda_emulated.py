@@ -8,7 +8,7 @@ import torch
 from problems import F64, assert_all_close, learnt, mlp, solved, with_gradients
 
 import fdefast
-from fdefast._kernels import program
+from fdefast._kernels import native, program
 
 pytestmark = pytest.mark.skipif(not emulator.COMPILER, reason="no C++ compiler")
 H100 = (132, 227 * 1024)  # multiprocessors, and the shared memory of a block
@@ -152,3 +152,11 @@ def test_a_planted_fault_is_caught(tmp_path, cache, sanitizer, file, right, wron
     faulty = emulator.build(sanitizer, cache, csrc, ["history_tables", "fixed_step_loop"])
     with pytest.raises(emulator.SanitizerReport, match=report):
         assert_agrees_with_the_cpu(solve_of((3, 37, 3), 1, native=True), faulty)
+
+
+@pytest.mark.parametrize(
+    ("built", "cards"),
+    [("80-real;90", [80, 86, 90, 120]), ("80-real", [80, 86]), ("86", [86, 90, 120])],
+)
+def test_only_cards_that_can_load_the_build_get_its_kernels(built, cards):
+    assert [card for card in (75, 80, 86, 90, 120) if native._runs_on(built, card)] == cards

@@ -199,7 +199,7 @@ def test_ctrl_c_stops_a_long_solve_which_has_released_the_gil(native):
     timer.start()
     try:
         with pytest.raises(KeyboardInterrupt), torch.no_grad():
-            solve(lambda t, y: net(y), [0, 1], torch.ones(1, dtype=F64), 0.5, 3e-8, native=native)
+            solve(lambda t, y: net(y), [0, 1], torch.ones(1, dtype=F64), 0.5, 1e-6, native=native)
     finally:
         timer.cancel()
         signal.signal(signal.SIGINT, handler)

@@ -55,7 +55,9 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    _add_file_options(command("discover", "find the equation behind the data in a file"), True)
+    discover = command("discover", "find the equation behind the data in a file")
+    _add_file_options(discover, True)
+    discover.add_argument("--noise", type=float, metavar="RMS", help="the misfit that you accept")
     _add_file_options(command("order", "estimate the order of the data in a file"), False)
     command("demo", "train a Neural FDE and its order on noisy data").add_argument(
         "--plot", type=Path, default=Path("fdefast-demo.png"), metavar="FILE"

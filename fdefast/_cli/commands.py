@@ -22,7 +22,7 @@ def discover(options: argparse.Namespace) -> None:
     t, y, others = _read(options)
     from .._discovery.discover import discover
 
-    found = discover(t, y, period=options.period, **others)
+    found = discover(t, y, period=options.period, noise=options.noise, **others)
     print(found.summary())
     _save(found, options)
 

@@ -102,7 +102,10 @@ def read_table(path: Path, sheet: str | None) -> Table:
 
 def _tidied(frame: pd.DataFrame) -> pd.DataFrame:
     frame = (
-        frame.fillna("").astype(str).apply(lambda column: column.str.normalize("NFKC").str.strip())
+        frame.astype(object)
+        .fillna("")
+        .astype(str)
+        .apply(lambda column: column.str.normalize("NFKC").str.strip())
     )
     return frame.set_axis(frame.index + 1).set_axis(range(1, frame.shape[1] + 1), axis=1)
 

@@ -43,7 +43,7 @@ def discover_field(field: FieldData, options: Options) -> Discovery:
         models = _candidates(search, family, samples)
         is_static = any(fit.form == STATIC for fit in search.plausible())
         verdict = _doubt(search, family, samples, given)
-        if (rival := search.challenge(outside)) and not search.leaves_pattern():
+        if not verdict and (rival := search.challenge(outside)) and not search.leaves_pattern():
             equation = _equation(rival, family, samples.name, search.unit)
             verdict = f"terms that the library lacks explain the data better, as in {equation}"
     if is_static:

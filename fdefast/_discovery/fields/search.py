@@ -192,7 +192,7 @@ class Search:
                 # Each further unknown absorbs a unit of noise, but that does not move the model.
                 added, moved = found.nuisances - fit.nuisances, found.values - fit.values
                 gain = fit.cost - found.cost - added - 2 * math.sqrt(added)
-                if max(gain, moved @ found.curvature[:-1, :-1] @ moved - 1.5) > slack:
+                if max(gain, float(moved @ found.curvature[:-1, :-1] @ moved) - 1.5) > slack:
                     return finer.fit(found, found.simulation), finer
         return None
 
