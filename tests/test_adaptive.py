@@ -1,5 +1,6 @@
 """The default method's values: each is within its tolerance of something independent."""
 
+import itertools
 import math
 
 import numpy as np
@@ -298,6 +299,35 @@ def test_blowing_up_raises_with_the_time(native, dtype, alpha, time):
 def test_what_cannot_be_solved_says_why(f, options, words):
     with pytest.raises(SolverError, match=words):
         solve(f, [0, 3], [1.0], 0.8, **options)
+
+
+@pytest.mark.parametrize(
+    "rough", [lambda y: -y.sign(), lambda y: (3 * y.bfloat16()).sin().neg().to(y) - y / 2]
+)
+def test_an_f_that_keeps_jumping_with_y_is_refused_soon(rough):
+    calls = itertools.count()
+
+    def f(t, y):
+        assert next(calls) < 60_000
+        return rough(y)
+
+    with pytest.raises(SolverError, match="jumps with y"):
+        solve(f, [0, 10], torch.linspace(0.5, 1, 4, dtype=F64).requires_grad_(), 0.8, native=False)
+
+
+@both_ways
+def test_a_few_jumps_with_y_are_solved(native):
+    y = solve(lambda t, y: 1 + y.floor(), [0, 2], 0.5 * ones(), 1.0, native=native)
+    reaches_six = 0.5 + sum(1 / k for k in range(2, 7))
+    assert y[0, -1].item() == pytest.approx(6 + 7 * (2 - reaches_six), rel=1e-8)
+
+
+def test_a_long_called_solve_with_kinks_is_not_taken_for_a_jumpy_one():
+    def f(t, y):
+        return torch.stack([y[:, 1], -y[:, 0] - y[:, 0].relu()], 1)
+
+    x, v = solve(f, [0, 500], [0.0, 1.0], 1.0, native=False)[0, -1]
+    assert x**2 + x.relu() ** 2 + v**2 == pytest.approx(1, abs=1e-2)
 
 
 @pytest.mark.parametrize(

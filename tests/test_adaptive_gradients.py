@@ -2,6 +2,8 @@
 
 import gc
 import math
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -141,6 +143,57 @@ def test_a_relu_network_in_float32_has_the_gradients_of_float64(native):
         parts = torch.autograd.grad(y.square().mean(), list(net.parameters()))
         gradients.append(torch.cat([part.flatten().double() for part in parts]))
     assert (gradients[0] - gradients[1]).abs().max() <= 3e-4 * gradients[1].abs().max()
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(F32, 1e-4), (F64, 1e-8)])
+def test_a_kink_leaves_the_gradient_within_twice_the_tolerance(dtype, rtol):
+    """y' = 1 + k relu(y - c) has y = t until c, and then c + expm1(k (t - c)) / k."""
+    for place in torch.linspace(0.1, 0.9, 40).tolist():
+        leaves = k, c = leaf(2.0, dtype), leaf(place, dtype)
+        y = solve(lambda t, y, k=k, c=c: 1 + k * (y - c).relu(), [0, 1], [0.0], 1.0, dtype=dtype)
+        exact = c + torch.expm1(k.double() * (1 - c.double())) / k
+        ours, theirs = (torch.stack(torch.autograd.grad(x, leaves)) for x in (y[0, -1, 0], exact))
+        assert (ours - theirs).abs().max() <= 2 * rtol * max(1, theirs.abs().max())
+
+
+def test_relu_networks_have_the_gradients_of_fine_fixed_steps():
+    errors = []
+    for seed in range(20):
+        torch.manual_seed(seed)
+        net, y0, gradients = mlp(2, 32, 2, activation=nn.ReLU), torch.randn(2), []
+        for dtype, h in ((F32, None), (F64, 2**-13)):
+            net.to(dtype)
+            y = solve(lambda t, y, net=net: 3 * net(y), range(5), y0.to(dtype), 0.6 + seed / 50, h)
+            parts = torch.autograd.grad(y.square().mean(), list(net.parameters()))
+            gradients.append(nn.utils.parameters_to_vector(parts).double())
+        errors.append((gradients[0] - gradients[1]).abs().max() / gradients[1].abs().max() / 1e-4)
+    assert torch.stack(errors).median() < 0.4
+    assert max(errors) < 3
+
+
+@pytest.mark.parametrize("alpha", [0.9, 1.0, 1.4, 1.9])
+@pytest.mark.parametrize(("dtype", "rtol"), [(F32, 1e-4), (F32, 1e-6), (F64, 1e-8), (F64, 1e-11)])
+def test_rounding_is_not_taken_for_kinks(alpha, dtype, rtol):
+    def panels(f):
+        y = solve(f, [0, 8], leaf([1.0], dtype), alpha, dy0=0, rtol=rtol)
+        return len(y.grad_fn.saved_tensors[1])
+
+    assert panels(lambda t, y: 3 - 7 * y + (y - 9).relu()) < 5 * panels(lambda t, y: 3 - 7 * y)
+
+
+@pytest.mark.parametrize("rate", [2.0, 3.0, 4.0, 5.0])
+def test_a_tight_gradient_near_order_two_takes_few_steps(rate):
+    k = leaf(rate)
+    y = solve(lambda t, y: -k * y, [0, 4], leaf([1.0]), leaf(1.9), dy0=0, rtol=1e-11)
+    assert len(y.grad_fn.saved_tensors[1]) < 50
+
+
+def test_a_called_f_loads_no_heavy_module():
+    code = """import sys, torch, fdefast
+y0 = torch.ones(1, requires_grad=True)
+fdefast.solve(lambda t, y: -y, [0, 1], y0, 0.5, native=False).sum().backward()
+assert "sympy" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @both_ways

@@ -27,7 +27,8 @@ enum Outcome : int {
   kStalled,
   kDiverged,
   kTooLarge,
-  kRounded
+  kRounded,
+  kJumpy
 };
 
 struct Failure {

@@ -16,8 +16,9 @@ class Defects {
         eps_(eps),
         s_(scheme.s),
         n_(columns.stride()),
-
         effect_(n_),
+        missed_(n_),
+        roughness_(n_),
         reach_(n_) {}
 
   Vector noise;  // for each column, the error that no step can get below
@@ -45,12 +46,20 @@ class Defects {
       Wide missed = tail[0] * lesser(tail[0] / tail[1], splat(1.0));
       if (continues) missed = greater(missed, 0.5 * math::abs(mismatch));
       Wide roughness = lesser(3 * greater(missed, tail[0]) / greater(tail[1], tail[2]), splat(1.0));
+      store(&missed_[c], missed);
+      store(&roughness_[c], roughness);
       roughness *= roughness;
       const Wide defect = greater(missed - 8 * eps_ * most - kTiny, Wide{});
       const Wide lasting = 1 + load(&reach_[c]) * roughness * roughness;
       store(&effect_[c], defect * lasting);
     });
     return effect();
+  }
+
+  // The part of the last `of_roughness` that looks like a kink, where K is known to within `doubt`.
+  double of_kink(int column, double doubt) const {
+    if (missed_[column] <= doubt) return 0;
+    return effect_[column] * (1 - doubt / missed_[column]) * roughness_[column];
   }
 
   // Measures `noise`, by evaluating f a few roundings from where the solver last did. It matters
@@ -127,7 +136,7 @@ class Defects {
   const double eps_;
   const int s_;
   const size_t n_;
-  Vector effect_, reach_, by_order_;
+  Vector effect_, missed_, roughness_, reach_, by_order_;
   uint32_t random_ = 1;
 };
 

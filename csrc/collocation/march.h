@@ -2,6 +2,7 @@
 #pragma once
 
 #include "collocation/defects.h"
+#include "collocation/jumps.h"
 #include "collocation/plan.h"
 
 namespace fdefast::collocation {
@@ -14,6 +15,8 @@ class Companion {
   virtual void close() = 0;
   // It has brought the solve to a halt. False if it can yield no further.
   virtual bool yield() = 0;
+  // How far from the solution's last state it evaluates the nudged f, if it does.
+  virtual const double* shift() const { return nullptr; }
 
  protected:
   ~Companion() = default;
@@ -70,6 +73,8 @@ class March {
     return error(own, rtol(), defects.of_roughness(own, panel_, continues_));
   }
 
+  bool follows_singularity() const { return panel_.start == singular_at_; }
+
   // The solution's Track::order_slope on the current panel.
   const double* order_slopes() {
     order_slopes_.resize(track.k.size());
@@ -79,12 +84,13 @@ class March {
 
   double error(Track& own, double tolerance, const double* extra) const {
     // On the first panel the solution is singular, and its coefficients fall off slowly.
-    return own.error(tolerance, extra, relief_) * (panel_.start == singular_at_ ? 3 : 1);
+    return own.error(tolerance, extra, relief_) * (follows_singularity() ? 3 : 1);
   }
 
  private:
   static constexpr double kSafety = 0.4;
   static constexpr int kMostForced = 40, kPatience = 2000;
+  static constexpr int kCalledWatch = 4000, kCompiledWatch = 200000;  // values of f between looks
 
   void run_fixed(const std::function<void(const Panel&)>& accept) {
     for (const double h = plan.max_step; index_ < plan.steps;) {
@@ -113,6 +119,8 @@ class March {
       if (arrives || left / 2 < h)
         h = end - t;  // otherwise unrounded, so that it can grow from the floor
       const double error = attempt(t, is_last ? kInfinity : end, end - t, *stop);
+
+      watch_for_jumps(t);
 
       // At a jump in f the steps shrink to the rounding of time, and must then go on regardless.
       const bool must_pass =
@@ -227,6 +235,19 @@ class March {
     return ++crawl_steps_ > 200;
   }
 
+  // Every jump costs a search. Gives up where f jumps with y, time after time, and the end is far.
+  void watch_for_jumps(double t) {
+    const int64_t values = (solver.evaluations - watched_evaluations_) * scheme.s;
+    if (values < (plan.called ? kCalledWatch : kCompiledWatch)) return;
+    const bool is_slow = plan.method.span - t > 12 * (t - watched_at_);
+    watched_evaluations_ = solver.evaluations, watched_at_ = t;
+    const double* shift = companion_objects_ ? companion_->shift() : nullptr;
+    strikes_ =
+        is_slow && jumps_with_state(field, track, shift, plan.eps, rtol()) ? strikes_ + 1 : 0;
+    if (strikes_ >= 2 && companion_) companion_->yield();
+    if (strikes_ == 5) throw Failure{kJumpy, t};
+  }
+
   // Whether the state has grown while the steps shrank, which it does not before a jump in f.
   bool is_exploding() const {
     for (size_t c = 0; c < calm_peak_.size(); ++c) {
@@ -262,8 +283,9 @@ class March {
   bool is_lenient_ = false, companion_objects_ = false, waits_for_companion_ = false;
   bool minds_noise_ = false, has_order_slopes_ = false;
   bool companion_leads_ = false;
-  double crawl_h_ = 0;
-  int crawl_steps_ = 0;
+  double crawl_h_ = 0, watched_at_ = 0;
+  int64_t watched_evaluations_ = 0;
+  int crawl_steps_ = 0, strikes_ = 0;
   int struggles_ = 0;  // rejections in a row
   Vector order_slopes_, absolute_, sizes_, relief_, calm_peak_;
 };

@@ -73,7 +73,7 @@ template <class T>
 struct Solve {
   const Plan plan;
   const Tiles<T> tiles;
-  const bool keeps_tape, keeps_slopes;
+  const bool keeps_tape, keeps_slopes, minds_kinks;
   const double nudge_share;
   const T *y0, *dy0;
   const double* nudges;  // (2, batch, width): of y0 and dy0 for the twin, if there is one
@@ -84,6 +84,7 @@ struct Solve {
         tiles(call, plan),
         keeps_tape(call.integer("keeps_tape")),
         keeps_slopes(call.integer("keeps_slopes")),
+        minds_kinks(call.integer("minds_kinks")),
         nudge_share(call.real("nudge_share")),
         y0(call.array<T>("y0", plan.batch * plan.width)),
         dy0(call.optional<T>("dy0", plan.batch * plan.width)),
@@ -122,7 +123,7 @@ struct Solve {
     if (dy0) std::copy_n(dy0 + offset, count, track.slope.begin());
     std::optional<Twin> twin;
     if (nudges) {
-      Track& nudge = twin.emplace(march, nudge_share, keeps_slopes).track;
+      Track& nudge = twin.emplace(march, nudge_share, keeps_slopes, minds_kinks).track;
       std::copy_n(nudges + offset, count, nudge.start.begin());
       std::copy_n(nudges + plan.batch * width + offset, count, nudge.slope.begin());
       nudge.begin();

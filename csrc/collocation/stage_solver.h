@@ -44,6 +44,7 @@ class StageSolver {
 
   Vector point, value;      // the last evaluation of f, which is as good as converged
   bool saw_finite = false;  // whether f was finite at the last solve's first guess
+  int64_t evaluations = 0;
 
   bool solve(const Equations& equations) {
     saw_finite = false;
@@ -76,14 +77,16 @@ class StageSolver {
  private:
   enum Level { kFixedPoint, kKrylov, kFactored };
 
-  // Above order 1, an error in K does far more later than within a short panel. The fixed point
-  // leaves K a value of f, but Newton's method can leave anything that Y does not show.
+  // Above order 1, an error in K does far more later than within a short panel.
+  double strictness(double order) const {
+    return order > 1 ? std::pow(scheme_.h / scheme_.method.span, order - 1) : 1;
+  }
+
+  // The fixed point leaves K a value of f, but Newton's method can leave anything that Y hides.
   void set_strictness() {
     strictness_.assign(n_, 1);
-    for (int c = 0; c < columns_.count(); ++c) {
-      const double a = scheme_.orders[scheme_.order_of[c]];
-      if (a > 1) strictness_[c] = std::pow(scheme_.h / scheme_.method.span, a - 1);
-    }
+    for (int c = 0; c < columns_.count(); ++c)
+      strictness_[c] = strictness(scheme_.orders[scheme_.order_of[c]]);
   }
 
   // A guess at K can be far off in Y where f is stiff.
@@ -99,12 +102,16 @@ class StageSolver {
 
   bool iterate(const Equations& e, Level level) {
     const int most = level == kFixedPoint || habits_.persists ? 60 : 12;
+    // The fixed point's K is one round behind its Y.
+    const double highest = *std::max_element(scheme_.orders.begin(), scheme_.orders.end());
+    const double share = level == kFixedPoint ? strictness(highest) : 1;
     double before = kInfinity;
     bool fresh = false, renewed = false;
     if (level == kFactored && ++jacobian_age_ > (small_ ? 8 : 30)) has_jacobian_ = false;
     for (int iteration = 0, setbacks = 0; iteration < most; ++iteration) {
       std::copy_n(e.y, point.size(), point.data());
       e.f(point.data(), value.data());
+      ++evaluations;
       Largest finite;
       each_pack(point.size(), [&](size_t i) {
         store(&change_[i], load(&value[i]) - load(e.k + i));
@@ -129,7 +136,7 @@ class StageSolver {
       const bool trusted = level != kFactored || renewed || iteration > 1;
       const double coming = iteration == 0 ? 1 : iteration == 1 ? 4 * rate : rate;
       if (norm <= (trusted ? 0.3 : 1e-4)) return true;
-      if (trusted && norm * coming <= 0.5 * (1 - coming)) return true;
+      if (trusted && norm * coming <= 0.5 * (1 - coming) * share) return true;
       if (level == kFixedPoint) {
         // Volterra's iteration gathers speed, and a column that was zero settles one round late.
         if (rate > (iteration < 3 ? 1.5 : 1) * (small_ ? habits_.patience : 0.6)) {
@@ -207,6 +214,7 @@ class StageSolver {
     shifted_.resize(point.size());
     for (size_t i = 0; i < point.size(); ++i) shifted_[i] = point[i] + shift[i];
     e.f(shifted_.data(), out);
+    ++evaluations;
     for (size_t i = 0; i < point.size(); ++i) {
       out[i] = std::isfinite(out[i]) ? out[i] - value[i] : 0;  // the shift may leave f's domain
     }

@@ -1,7 +1,7 @@
 // Keeps the gradients under error control.
 #pragma once
 
-#include "collocation/march.h"
+#include "collocation/kinks.h"
 
 namespace fdefast::collocation {
 
@@ -13,14 +13,17 @@ class Twin final : public Companion {
   Track track;
 
   // `nudge` is the share by which things have moved.
-  Twin(March& march, double nudge, bool of_order)
+  Twin(March& march, double nudge, bool of_order, bool minds_kinks)
       : track(march.scheme, march.scheme.order_of),
         march_(march),
         nudge_(nudge),
-        of_order_(of_order) {}
+        of_order_(of_order),
+        kinks_(march, track, nudge),
+        minds_kinks_(minds_kinks) {}
 
   double attempt(const Panel& panel) override {
     if (!is_alive_) return 0;
+    const double at_kinks = minds_kinks_ ? kinks_.error(panel) : 0;
     point_ = march_.solver.point;
     value_ = march_.solver.value;
     moved_.resize(point_.size());
@@ -40,20 +43,27 @@ class Twin final : public Companion {
       march_.field.evaluate(moved_.data(), out, true);
       for (size_t i = 0; i < moved_.size(); ++i) out[i] -= value_[i];
     };
-    return march_.converges(track, f, track.slack) ? march_.error(track) : kInfinity;
+    const double own = march_.converges(track, f, track.slack) ? march_.error(track) : kInfinity;
+    kinks_lead_ = at_kinks > own;
+    return greater(at_kinks, own);
   }
   void close() override {
     if (is_alive_) track.close();
   }
-  // The nudged solution may blow up, or leave f's domain, where the true one does not.
-  bool yield() override { return std::exchange(is_alive_, false); }
+  // Noise in f passes for kinks. The nudged solution may blow up, or leave f's domain, where the
+  // true one does not.
+  bool yield() override {
+    return std::exchange(kinks_lead_ && minds_kinks_ ? minds_kinks_ : is_alive_, false);
+  }
+  const double* shift() const override { return is_alive_ ? track.states.data() : nullptr; }
 
  private:
   March& march_;
   const double nudge_;
   const bool of_order_;
+  Kinks kinks_;
   Vector point_, value_, moved_;
-  bool is_alive_ = true;
+  bool minds_kinks_, is_alive_ = true, kinks_lead_ = false;
 };
 
 }  // namespace fdefast::collocation

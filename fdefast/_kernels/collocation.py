@@ -24,7 +24,8 @@ class Request(enum.IntEnum):
 
 
 class Outcome(enum.IntEnum):
-    DONE, INTERRUPTED, NOT_FINITE, COLLAPSED, STALLED, DIVERGED, TOO_LARGE, ROUNDED = range(8)
+    DONE, INTERRUPTED, NOT_FINITE, COLLAPSED, STALLED = range(5)
+    DIVERGED, TOO_LARGE, ROUNDED, JUMPY = range(5, 9)
 
 
 def _radau_nodes(stages: int) -> np.ndarray:
@@ -38,7 +39,7 @@ def _radau_nodes(stages: int) -> np.ndarray:
 def node_table(stages: int) -> torch.Tensor:
     """What `Nodes` reads: the trapezoid's two nodes, or else Radau's, with their tables."""
     nodes = np.array([0.0, 1.0]) if stages == 2 else _radau_nodes(stages)
-    points = np.unique([0, *nodes])
+    points = nodes if nodes[0] == 0 else np.append(0, nodes)
 
     def to_legendre(x: np.ndarray) -> np.ndarray:
         return np.linalg.inv(legendre.legvander(2 * x - 1, len(x) - 1))

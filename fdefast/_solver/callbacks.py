@@ -16,7 +16,8 @@ from .plan import Plan
 @functools.lru_cache(maxsize=64)
 def _pattern(count: int) -> np.ndarray:
     """Irregular numbers between 1/2 and 1 in size, which leave torch's generator alone."""
-    draws = np.random.default_rng(count).uniform(-0.5, 0.5, count)
+    generator = torch.Generator().manual_seed(count)
+    draws = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu").numpy() - 0.5
     return draws + np.copysign(0.5, draws)
 
 
@@ -168,9 +169,10 @@ def pull_back(
     if not pairs:
         return tuple(map(torch.zeros_like, sources))
     outputs, gradients = zip(*pairs, strict=True)
-    return torch.autograd.grad(
-        outputs, sources, gradients, retain_graph=True, materialize_grads=True
-    )
+    # Given seeds, autograd imports SymPy, which takes longer than most solves.
+    with torch.enable_grad():
+        total = (torch.stack(outputs) * torch.stack(gradients)).sum()
+    return torch.autograd.grad(total, sources, retain_graph=True, materialize_grads=True)
 
 
 def refuse_random(evaluate: Callable[[], torch.Tensor], plan: Plan) -> torch.Tensor:

@@ -30,6 +30,7 @@ from .problem import Problem
 
 Order = Callable[..., Any] | None
 WITHOUT_TAPE = 1 << 60  # so many evaluations that a reverse program works out f's values again
+_KINKED = {"relu", "elu", "abs", "where", "less", "less_equal", "floor"}
 
 
 def states_by_collocation(
@@ -134,7 +135,7 @@ class _Solver:
         of_order = _needs_gradient(orders)
         of_start = _needs_gradient(y0) or _needs_gradient(self.dy0)
         differentiates = of_f or of_order or of_start
-        arguments: dict[str, Any] = {"nudge_share": 0.0}
+        arguments: dict[str, Any] = {"nudge_share": 0.0, "minds_kinks": False}
         pool = None
         if self.recorded:
             learnt = tuple(map(_needs_gradient, self.tensors))
@@ -181,13 +182,16 @@ class _Solver:
         samples = self.inputs if self.recorded else plan.samples
         if samples is not None and _needs_gradient(samples):
             samples = samples.detach() + nudge(samples, share)
-        arguments = {"nudges": nudges, "nudge_share": share}
+        arguments = {"nudges": nudges, "nudge_share": share, "minds_kinks": self._may_have_kinks()}
         if pool is None:
             self.callbacks.prepare_nudged(share, samples)
             return arguments
         moved = pool.addcmul(nudge(pool, share), self.executable.learnt_mask)
         program = self.executable.forward.arguments(moved, second=True)
         return arguments | program | {"second_inputs": samples}
+
+    def _may_have_kinks(self) -> bool:
+        return not self.recorded or any(x.op in _KINKED for x in self.recorded.program.graph.values)
 
     def _attach(
         self, states: torch.Tensor, made: Arrays, pool: torch.Tensor | None, of_order: bool

@@ -168,6 +168,9 @@ class Plan:
             "or solve under torch.no_grad().",
             Outcome.ROUNDED: "above order 1, rounding in the history grows with the span, and has "
             "passed the tolerance. Raise rtol.",
+            Outcome.JUMPY: "f jumps with y so often that the steps have become too short to "
+            "finish. If it is noisy (it computes in a narrower dtype, say), raise rtol above the "
+            "noise. If it switches, as sign(y) does, smooth it. Or pass h.",
         }
         return SolverError(f"the solve stopped at t = {time:.9g}: {causes[outcome]}", time)
 
