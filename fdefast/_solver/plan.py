@@ -163,7 +163,7 @@ class Plan:
             Outcome.STALLED: "the steps have become too short to finish. f may be noisy, or switch "
             f"back and forth with y: smooth it, raise rtol or atol{wider}; or pass h.",
             Outcome.DIVERGED: "the implicit equations of a step do not converge. The solution "
-            "may blow up there; if it does not, pass a smaller h or max_step.",
+            "may blow up there, or f be noisy; if not, pass a smaller h or max_step.",
             Outcome.TOO_LARGE: "the steps no longer fit in memory. Raise rtol, split the batch, "
             "or solve under torch.no_grad().",
             Outcome.ROUNDED: "above order 1, rounding in the history grows with the span, and has "
