@@ -7,15 +7,16 @@ import torch
 
 from fdefast._info import describe
 
-# These run by default; each checks its results before it times them.
-KERNELS = ["training_step", "accuracy", "history_step", "sampled_data", "quadrature", "special"]
+# These run by default. The studies of learning and discovery take longer, and run by name.
+KERNELS = ["training_step", "history_step", "sampled_data", "quadrature", "special"]
+DEFAULTS = {"cpu": [*KERNELS, "accuracy", "other_shapes"], "cuda": KERNELS}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-parser.add_argument("names", nargs="*", default=KERNELS, help="modules of this folder")
+parser.add_argument("names", nargs="*", help="modules of this folder")
 options = parser.parse_args()
 if options.device == "cuda" and not torch.cuda.is_available():
     parser.error("torch finds no CUDA device")
 print(describe())
-for name in options.names:
+for name in options.names or DEFAULTS[options.device]:
     importlib.import_module(f"benchmarks.{name}").run(options.device)

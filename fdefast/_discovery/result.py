@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._learning.data import Array
+from .._learning.figures import new_figure
 from .equation import Equation, Model
 from .terms import Library, Term
 
@@ -100,9 +101,8 @@ class Discovery:
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, candidate: int = 0) -> Any:
         """A Matplotlib figure of the data against a candidate, saved if `path` is given."""
-        from matplotlib import figure, pyplot
 
-        canvas = (pyplot.figure if path is None else figure.Figure)(layout="constrained")
+        canvas = new_figure(path is not None)
         model = self._model(candidate) if self.candidates else None
         self.setting.plot(model, self.library, canvas)
         caption = [] if self.adequate else ["No adequate model"]

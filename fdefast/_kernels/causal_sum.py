@@ -132,10 +132,8 @@ class _Map:
     def __call__(self, x: Tensor, alpha: Tensor, t: Tensor | None) -> Tensor:
         # A Function costs as much as a short sum, so it is skipped where nothing can be tracked.
         tracked = (
-            (torch.is_grad_enabled() and (x.requires_grad or alpha.requires_grad))
-            or torch._C._are_functorch_transforms_active()
-            or torch.autograd.forward_ad._current_level >= 0
-        )
+            torch.is_grad_enabled() and (x.requires_grad or alpha.requires_grad)
+        ) or ops.is_transformed()
         return (_CausalSum.apply if tracked else _CausalSum.forward)(x, alpha, t, self)
 
 

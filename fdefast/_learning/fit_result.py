@@ -10,6 +10,7 @@ import torch
 
 from .._solver.solve import solve
 from .data import Array, Data, float_array, read_inputs, read_start, read_times
+from .figures import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -83,10 +84,9 @@ class FitResult:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draws the data, the model and the residuals, and saves them to `path` if there is one."""
-        from matplotlib import figure, pyplot
 
         data = self._data
-        canvas = (pyplot.figure if path is None else figure.Figure)(layout="constrained")
+        canvas = new_figure(path is not None)
         above, below = canvas.subplots(2, sharex=True, height_ratios=(3, 1))
         residuals, starts = self.residuals.reshape(data.y.shape), self._rows(self.y0)
         for row, times in enumerate(data.t):

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from .figures import new_figure
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -73,10 +75,7 @@ class History:
         To compare runs, draw each on the same three `axes` with its own `label`.
         """
         if axes is None:
-            from matplotlib import figure, pyplot
-
-            make = pyplot.figure if path is None else figure.Figure  # only pyplot's can be shown
-            axes = make(figsize=(12, 3.5), layout="constrained").subplots(1, 3)
+            axes = new_figure(path is not None, figsize=(12, 3.5)).subplots(1, 3)
         curves = {"loss": self.loss, "order": self.alpha, "gradient in the order": self.alpha_grad}
         for axis, (title, values) in zip(axes, curves.items(), strict=True):
             line, *_ = axis.plot([np.ravel(value) for value in values], linewidth=1)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .data import Array, Data
+from .figures import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,9 +44,8 @@ class OrderEstimate:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draws the data and the interval, and saves them to `path` if there is one."""
-        from matplotlib import figure, pyplot
 
-        canvas = (pyplot.figure if path is None else figure.Figure)(layout="constrained")
+        canvas = new_figure(path is not None)
         above, below = canvas.subplots(2, height_ratios=(5, 1))
         for times, values in zip(self._data.t, self._data.y, strict=True):
             above.set_prop_cycle(None)  # a colour for each state

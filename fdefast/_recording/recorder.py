@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
 from .trace import Signature, Trace, Unsupported, WaryTrace
 from .translate import Translation, translate
@@ -130,6 +131,6 @@ def _is_from_numpy(x: torch.Tensor) -> bool:
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a is b:
         return True
-    if a.is_cuda and torch.cuda.is_current_stream_capturing():
+    if not can_read(a):
         return True  # values cannot be read now; the warm-up that capture needs has compared them
     return a.dtype is b.dtype and torch.equal(a, b)
