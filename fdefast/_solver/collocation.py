@@ -146,6 +146,10 @@ class _Solver:
             arguments |= self.executable.forward.arguments(pool) | {"inputs": self.inputs}
         if differentiates and isinstance(plan.how, Control):
             arguments |= self._twin(pool)
+        elif isinstance(plan.how, Control) and self.recorded and self._may_have_kinks():
+            # No twin closes in on the kinks, and the error estimate is low where a panel holds one.
+            floor = max(100 * plan.arguments["eps"], 1e-11)
+            arguments["rtol"] = max(plan.rtol / 8, min(plan.rtol, floor))
         states = empty((len(y0), plan.problem.times.shape[1], *y0.shape[1:]), y0)
         made = run(
             "collocation_solve",
@@ -157,8 +161,7 @@ class _Solver:
             keeps_tape=differentiates,
             keeps_slopes=of_order,
             progress=report,
-            **self.shared,
-            **arguments,
+            **self.shared | arguments,
         )
         if differentiates:
             return self._attach(states, made, pool, of_order)
