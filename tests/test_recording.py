@@ -109,6 +109,7 @@ COMPILED = {
         y.sum(axis=1, keepdims=True, dtype=F64)
         * torch.linalg.norm(torch.stack([y, t - y]), axis=0)
         * torch.softmax(y, axis=1)
+        / 9
     ),
     "numpy's arrays": lambda p, t, y: (
         y[:, np.array([2, 0, 1])] * torch.from_numpy(np.arange(3.0)).to(y)

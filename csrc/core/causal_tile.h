@@ -100,7 +100,7 @@ struct alignas(64) CausalTile {
   FDE_DEVICE static void multiply(Patch& sums, const T* left, int left_pitch, const T* right,
                                   int right_pitch, int begin, int end, V step = V{}) {
     constexpr int kUnrolled = Team::kOnGpu ? kRun : 1;
-    FDE_UNROLL_ON_GPU_BY(4)
+    FDE_UNROLL_ON_GPU_BY((sizeof(T) == 8 ? 4 : 1))
     for (int run = begin; run < end; run += kUnrolled) {
       struct alignas(kUnrolled * sizeof(T)) Run {
         T at[kUnrolled];
