@@ -70,6 +70,55 @@ FDE_OUTLINE void add_columns(const MatrixVector<T>& p, int row) {
     store(y + j * kLanes<T>, kChains == 2 ? sums[0][j] + sums[kChains - 1][j] : sums[0][j]);
 }
 
+// Takes from `source`, pack `From` of a matrix with `Rows` rows, its lanes of pack `To` of the
+// transpose.
+template <int Rows, int Columns, int To, int From, class V, int... I>
+FDE_DEVICE V merge_transposed(V into, V source, std::integer_sequence<int, I...>) {
+  constexpr int kCount = sizeof...(I);
+  constexpr auto origin = [](int lane) {
+    const int place = To * kCount + lane;
+    return place % Rows * Columns + place / Rows;
+  };
+  return __builtin_shufflevector(
+      into, source, (origin(I) / kCount == From ? kCount + origin(I) % kCount : I)...);
+}
+
+// A matrix that fills a few packs, each `*_step` after the last.
+template <int Rows, int Columns, class T, int... K>
+FDE_DEVICE void transpose_packs(T* to, int64_t to_step, const T* from, int64_t from_step,
+                                std::integer_sequence<int, K...>) {
+  const Pack<T> packs[] = {load(from + K * from_step)...};
+  auto write = [&](auto k) {
+    constexpr int kTo = decltype(k)::value;
+    constexpr std::make_integer_sequence<int, kLanes<T>> kAll;
+    Pack<T> result = packs[0];
+    ((result = merge_transposed<Rows, Columns, kTo, K>(result, packs[K], kAll)), ...);
+    store(to + kTo * to_step, result);
+  };
+  (write(std::integral_constant<int, K>{}), ...);
+}
+
+// To or from rows of up to `Narrow` numbers that follow one another. False for other shapes.
+template <int Narrow, class T>
+FDE_DEVICE bool transpose_narrow(T* to, int64_t to_stride, const T* from, int64_t from_stride,
+                                 int rows, int columns) {
+  constexpr int kWidth = kLanes<T>;
+  constexpr std::make_integer_sequence<int, Narrow> kPacks;
+  if (columns == Narrow && from_stride == Narrow && rows % kWidth == 0) {
+    for (int i = 0; i < rows; i += kWidth)
+      transpose_packs<kWidth, Narrow>(to + i, to_stride, from + i * Narrow, kWidth, kPacks);
+    return true;
+  }
+  if (rows == Narrow && to_stride == Narrow && columns % kWidth == 0) {
+    for (int j = 0; j < columns; j += kWidth)
+      transpose_packs<Narrow, kWidth>(to + j * Narrow, kWidth, from + j, from_stride, kPacks);
+    return true;
+  }
+  if constexpr (Narrow > 1)
+    return transpose_narrow<Narrow - 1>(to, to_stride, from, from_stride, rows, columns);
+  return false;
+}
+
 }  // namespace detail
 
 // Calls emit(i, j, pack) with row i of A B from column j on. Rows of B are read in whole packs.
@@ -115,6 +164,7 @@ template <class T>
 FDE_OUTLINE void transpose(const Team&, T* to, int64_t to_stride, const T* from,
                            int64_t from_stride, int rows, int columns) {
   constexpr int kWidth = kLanes<T>;
+  if (detail::transpose_narrow<6>(to, to_stride, from, from_stride, rows, columns)) return;
   for (int row = 0; row < rows; row += kWidth) {
     for (int column = 0; column < columns; column += kWidth) {
       const int height = lesser(kWidth, rows - row), width = lesser(kWidth, columns - column);
