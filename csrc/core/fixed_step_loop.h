@@ -143,6 +143,7 @@ struct FixedStepSolve : FixedStepLoop<T> {
       if (Stages == 1 || is_guess || e == 0)
         this->set_time(team, tile, machine.registers, uint64_t(e + Stages - 1) / Stages);
       Machine<T>::run(machine, team, e & 1);
+      if (!is_guess) tile.expect(states + (e / Stages + 1) * width, (steps + 1) * width, width);
       if (tape)
         Loop::copy(team, tape + e * saved_count, machine.registers + program.saved, saved_count);
       team.each<T>(columns, [&](int i) {
@@ -250,7 +251,8 @@ struct FixedStepAdjoint : FixedStepLoop<T> {
       Loop::copy(team, registers + program.saved, tape + e * program.saved_count,
                  program.saved_count);
 
-      if (Team::kOnGpu && e > 1) {
+      if (leads_to_state) tile.expect(states_gradient + e / Stages * width, row, width);
+      if ((Team::kOnGpu || tile.size > 1) && e > 1) {
         team.each<T>(program.saved_count,
                      [&](int i) { prefetch(tape + (e - 1) * program.saved_count + i); });
       }

@@ -69,6 +69,13 @@ struct Tile {
     team.sync();
   }
 
+  // Rows of a trajectory array are too many and too far apart for the CPU to foresee.
+  FDE_DEVICE void expect(const T* batch, int64_t stride, int width) const {
+    for (int row = 0; !Team::kOnGpu && size > 1 && row < rows; ++row) {
+      for (int i = 0; i < width; i += 64 / sizeof(T)) prefetch(batch + (first + row) * stride + i);
+    }
+  }
+
   // Where entry `index` of a register of `width` is in a (batch, width) array.
   FDE_DEVICE int64_t source(int index, int width) const {
     return (first + lesser(index % size, rows - 1)) * width + lesser(index / size, width - 1);

@@ -79,8 +79,8 @@ FDE_DEVICE V merge_transposed(V into, V source, std::integer_sequence<int, I...>
     const int place = To * kCount + lane;
     return place % Rows * Columns + place / Rows;
   };
-  return __builtin_shufflevector(
-      into, source, (origin(I) / kCount == From ? kCount + origin(I) % kCount : I)...);
+  return __builtin_shufflevector(into, source,
+                                 (origin(I) / kCount == From ? kCount + origin(I) % kCount : I)...);
 }
 
 // A matrix that fills a few packs, each `*_step` after the last.
