@@ -19,12 +19,16 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}"
 _TIME = rf"{_CLOCK}(?: ?[ap]m)?"
 _MOMENT = rf"(?:{_DAY})(?:(?:t|,? +){_TIME}(?: ?(?:z|utc|[-+]\d\d:?(?:\d\d)?))?)?|{_TIME}"
+_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _MISSING = r"|[-\u2013\u2014?.]+|-?nan|#?n/?a|null|none|nat|missing|#[a-z/0]+[!?]"
 
 
 def _matches(cells: pd.Series, pattern: str) -> np.ndarray:
+    """The pattern must treat all digits alike: it is tried once for each shape of cell."""
+    shapes = [cell.encode().translate(_TO_ZEROS) for cell in cells.tolist()]
     matches = re.compile(pattern, re.IGNORECASE).fullmatch
-    return np.array([matches(cell) is not None for cell in cells.tolist()], dtype=bool)
+    fitting = {shape for shape in set(shapes) if matches(shape.decode())}
+    return np.fromiter(map(fitting.__contains__, shapes), bool, len(shapes))
 
 
 def is_value(cells: pd.Series) -> np.ndarray:
@@ -46,17 +50,25 @@ def are_day_and_time(days: pd.Series, times: pd.Series) -> bool:
 
 def decimal_marks(cells: pd.Series) -> set[str]:
     """The marks that some cell shows to be decimal. 1,234 and 1.234 show nothing."""
-    marks = set()
-    for cell in cells[_matches(cells, _NUMBER)].tolist():
-        if last := re.search(r"[.,](?!.*[.,])", cell):
-            groups_digits = rf"[-+\u2212(]?[1-9]\d{{0,2}}(?:{re.escape(last[0])}\d{{3}})+\D*"
-            if not re.fullmatch(groups_digits, cell):
-                marks.add(last[0])
+    numbers, marks = cells[_matches(cells, _NUMBER)], set()
+    for mark in ".,":
+        last = numbers[_matches(numbers, rf".*[{mark}][^.,]*")]
+        grouped = rf"[-+\u2212(]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+\D*"
+        if not all(re.fullmatch(grouped, cell) for cell in last):
+            marks.add(mark)
     return marks
 
 
 def as_numbers(cells: pd.Series, mark: str) -> np.ndarray:
     """With this decimal mark; NaN where a cell is no number."""
+    is_plain = _matches(cells, rf"[-+]?\d+(?:[{mark}]\d*)?(?:e[-+]?\d+)?")
+    numbers = np.empty(len(cells))
+    numbers[is_plain] = [float(cell.replace(mark, ".")) for cell in cells[is_plain].tolist()]
+    numbers[~is_plain] = _dressed_numbers(cells[~is_plain], mark)
+    return numbers
+
+
+def _dressed_numbers(cells: pd.Series, mark: str) -> np.ndarray:
     other = "," if mark == "." else r"\."
     text = cells.where(_matches(cells, _NUMBER), "nan").str.lower()
     text = text.str.replace(r"^\((.*)\)$|^(.*)-$", r"-\1\2", regex=True)
