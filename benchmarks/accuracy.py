@@ -1,6 +1,5 @@
 """The adaptive method's accuracy and cost, long horizons, and a work-precision plot."""
 
-import argparse
 import importlib.util
 import math
 import sys
@@ -208,14 +207,7 @@ def long_horizon_table(device: str) -> None:
 
 
 def run(device: str) -> None:
-    torch.set_num_threads(1)
     accuracy_table(device)
     default_call_table(device, list(DEFAULT_CALL_TARGETS))
     long_horizon_table(device)
     draw({name: work_precision(problem, device) for name, problem in PROBLEMS.items()})
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--device", default="cpu")
-    run(parser.parse_args().device)

@@ -219,7 +219,6 @@ def measure(row: Row) -> list[str]:
 
 
 def run(device: str) -> None:
-    torch.set_num_threads(1)
     header = ["function", "sizes", "tiny", "usual", "ten times", "growth", "peer"]
     for title, rows in (
         ("Solving", solver_rows()),

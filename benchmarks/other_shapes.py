@@ -91,7 +91,6 @@ def row(device: str, name, f, tensors, shape, dtype) -> list[str]:
 
 
 def run(device: str) -> None:
-    torch.set_num_threads(1)
     torch.manual_seed(0)
     header = ["f", "batch", "path", "FDEint", "fdefast", "ratio"]
     print_table(

@@ -1,6 +1,5 @@
 """Gauss-Jacobi rules, and the operators of functions: python -m benchmarks.quadrature [device]."""
 
-import sys
 from collections.abc import Callable
 
 import torch
@@ -8,8 +7,9 @@ from scipy.special import roots_jacobi
 from torch import Tensor
 
 import fdefast
-from benchmarks.harness import duration, print_table, seconds, verdict
 from fdefast._kernels.quadrature import place_nodes, weighted_sum
+
+from .harness import duration, print_table, seconds, verdict
 
 SPEED_HEADER = ("Work", "Peer", "Its time", "fdefast", "Ratio", "Target", "")
 
@@ -119,7 +119,3 @@ def run(device: str) -> None:
         for dtype in (torch.float32, torch.float64)
     ]
     print_table("Gauss-Jacobi quadrature", SPEED_HEADER, rows)
-
-
-if __name__ == "__main__":
-    run(sys.argv[1] if len(sys.argv) > 1 else "cpu")

@@ -1,6 +1,5 @@
 """Operators on samples against pycaputo, and the whole-sequence sum against plain torch."""
 
-import argparse
 import importlib.util
 from functools import partial
 
@@ -8,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.harness import duration, print_table, seconds, verdict
 from fdefast import sampled
 from fdefast._kernels.causal_sum import Grid, Rule, causal_sum
+
+from .harness import duration, print_table, seconds, verdict
 
 ALPHA = 0.7
 LARGEST_MATRIX = 4096  # steps; beyond, the FFT wins on even grids and the matrix takes too long
@@ -152,9 +152,3 @@ def run(device: str) -> None:
         against_pycaputo()
     growth(device)
     against_torch(device)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    run(parser.parse_args().device)

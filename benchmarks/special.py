@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 import fdefast
-from benchmarks.harness import duration, print_table, seconds, verdict
 from tests import mittag_leffler_reference as exact
+
+from .harness import duration, print_table, seconds, verdict
 
 POINTS = 100_000
 
@@ -85,7 +86,3 @@ def _accuracy(device: str) -> None:
         ["range", "largest error", "target", ""],
         rows,
     )
-
-
-if __name__ == "__main__":
-    run("cuda" if torch.cuda.is_available() else "cpu")

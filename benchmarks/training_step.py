@@ -1,6 +1,5 @@
 """One training step, forward and backward, beside FDEint on the same scheme and step."""
 
-import argparse
 import functools
 import operator
 import subprocess
@@ -65,7 +64,7 @@ def training_step(
 
 def extra_megabytes(name: str, solver: str, scale: float = 1) -> float:
     """The growth of a new process's peak memory over one step."""
-    command = [sys.executable, "-m", __spec__.name, "--memory", name, solver, str(scale)]
+    command = [sys.executable, "-m", __spec__.name, name, solver, str(scale)]
     return float(subprocess.run(command, capture_output=True, check=True, text=True).stdout)
 
 
@@ -139,19 +138,11 @@ def cpu_table() -> None:
 
 
 def run(device: str) -> None:
-    torch.set_num_threads(1)
     speed_table(device)
     if device == "cpu":
         cpu_table()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--memory", nargs=3, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.memory:
-        torch.set_num_threads(1)
-        _print_extra_megabytes(*options.memory)
-    else:
-        run(options.device)
+if __name__ == "__main__":  # the new process of extra_megabytes
+    torch.set_num_threads(1)
+    _print_extra_megabytes(*sys.argv[1:])

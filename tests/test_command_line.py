@@ -89,3 +89,14 @@ def test_help_imports_nothing_heavy():
 def test_every_public_name_can_be_imported():
     assert set(fdefast.__all__) == {*fdefast._MODULES, *fdefast._HOMES}
     assert all(getattr(fdefast, name) for name in fdefast.__all__)
+
+
+def test_a_closed_pipe_loses_no_result(monkeypatch, data):
+    def write(text):
+        if "interval" in text:
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys.stdout, "write", write)
+    result = data.with_suffix(".json")
+    assert main(["order", str(data), "--json", str(result)]) == 1
+    assert "alpha" in json.loads(result.read_text())

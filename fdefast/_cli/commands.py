@@ -23,8 +23,7 @@ def discover(options: argparse.Namespace) -> None:
     from .._discovery.discover import discover
 
     found = discover(t, y, period=options.period, noise=options.noise, **others)
-    print(found.summary())
-    _save(found, options)
+    _deliver(found, found.summary(), options)
 
 
 def order(options: argparse.Namespace) -> None:
@@ -32,8 +31,7 @@ def order(options: argparse.Namespace) -> None:
     from .._learning.order import estimate_order
 
     estimate = estimate_order(t, y, **others)
-    print(estimate)
-    _save(estimate, options)
+    _deliver(estimate, str(estimate), options)
 
 
 def _read(options: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
@@ -73,8 +71,14 @@ def _check_targets(plot: Path | None, json: Path | None, source: Path | None) ->
         raise ValueError(f"--plot {plot} must end in .png, .pdf, .svg, .jpg or .eps")
 
 
-def _save(result: Any, options: argparse.Namespace) -> None:
-    for path, write in ((options.json, result.to_json), (options.plot, result.plot)):
-        if path:
+def _deliver(result: Any, text: str, options: argparse.Namespace) -> None:
+    """Neither a closed pipe nor a full disk loses what could still go the other way."""
+    targets = [(options.json, result.to_json), (options.plot, result.plot)]
+    targets = [(path, write) for path, write in targets if path]
+    try:
+        print(text, flush=True)
+    finally:
+        for path, write in targets:
             write(path)
-            print(f"saved {path}")
+    for path, _ in targets:
+        print(f"saved {path}")
