@@ -54,7 +54,6 @@ def measure(device: str, dtype: torch.dtype, columns: int, steps: int) -> list[s
 
 
 def run(device: str) -> None:
-    torch.set_num_threads(1)
     large = 1 << 22 if device == "cuda" else 1 << 16
     sizes = [(torch.float32, 256, 512), (torch.float32, large, 256), (torch.float64, large, 256)]
     header = ["steps x columns", "torch", "fdefast", "ratio", "target", "bandwidth", "target"]

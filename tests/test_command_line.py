@@ -93,7 +93,7 @@ def test_every_public_name_can_be_imported():
 
 def test_a_closed_pipe_loses_no_result(monkeypatch, data):
     def write(text):
-        if "interval" in text:
+        if text.startswith("order"):
             raise BrokenPipeError
 
     monkeypatch.setattr(sys.stdout, "write", write)
