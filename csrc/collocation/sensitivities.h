@@ -27,8 +27,8 @@ class Tangents final : public Companion {
         scales_(scales),
         order_seeds_(track_.n),
         slopes_(size_t(s_) * width_ * (width_ + directions) + kWide),
-
-        line_(s_ * width_) {
+        line_(s_ * width_),
+        motion_(width_) {
     Vector* targets[] = {&track_.start, &track_.slope, &order_seeds_};
     for (int k = 0; k < 3 * width_; ++k) {
       std::copy_n(seeds + k * directions, directions,
@@ -41,9 +41,6 @@ class Tangents final : public Companion {
     Track& values = march_.track;
     const StageMatrix& weights = march_.scheme.weights;
     const size_t n = track_.n;
-    auto row = [&](int node, int i) {
-      return &slopes_[(node * width_ + i) * (width_ + directions_)];
-    };
     track_.open(panel, nullptr);
     const double* order_slopes = march_.order_slopes();
     jacobians_(values.y(), slopes_.data());
@@ -64,7 +61,7 @@ class Tangents final : public Companion {
           line_[i * s_ + node].value = sum;
         }
       }
-      band_.solve(&line_[0].value);
+      solve_line();
       for (int i = 0; i < width_; ++i) {
         for (int node = 0; node < s_; ++node) {
           Wide sum = load(at(track_.known, node, i));
@@ -98,6 +95,41 @@ class Tangents final : public Companion {
     Wide value;
   };
 
+  const double* row(int node, int i) const {
+    return &slopes_[(node * width_ + i) * (width_ + directions_)];
+  }
+
+  // A tangent that nothing drives stays exactly zero. Pivoting would leak rounding into it, which
+  // the steps would then have to resolve.
+  void solve_line() {
+    for (int i = 0; i < width_; ++i) {
+      motion_[i].value = Wide{};
+      for (int node = 0; node < s_; ++node)
+        motion_[i].value += math::abs(line_[i * s_ + node].value);
+    }
+    for (bool spreads = true; std::exchange(spreads, false);) {
+      for (int i = 0; i < width_; ++i) {
+        for (int j = 0; j < width_; ++j) {
+          if (!any((motion_[i].value == 0) & (motion_[j].value != 0)) || !drives(j, i)) continue;
+          motion_[i].value += motion_[j].value;
+          spreads = true;
+        }
+      }
+    }
+    band_.solve(&line_[0].value);
+    for (int i = 0; i < width_; ++i) {
+      for (int k = i * s_; k < (i + 1) * s_; ++k)
+        line_[k].value = select(motion_[i].value == 0, Wide{}, line_[k].value);
+    }
+  }
+
+  bool drives(int j, int i) const {
+    for (int node = 0; node < s_; ++node) {
+      if (row(node, i)[j] != 0) return true;
+    }
+    return false;
+  }
+
   std::vector<int> repeated_orders() const {
     std::vector<int> orders;
     for (int order : march_.scheme.order_of) orders.insert(orders.end(), padded_, order);
@@ -112,7 +144,7 @@ class Tangents final : public Companion {
   const Jacobians jacobians_;
   const double* scales_;
   Vector order_seeds_, slopes_;
-  std::vector<Packed> line_;
+  std::vector<Packed> line_, motion_;
   Band band_;
 };
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <numeric>
 
 #include "collocation/gmres.h"
 #include "collocation/jacobian.h"
@@ -53,7 +54,7 @@ class StageSolver {
       scheme_.weights.apply(equations.k, equations.known, equations.y, habits_.adjoint);
       if (iterate(equations, kFixedPoint)) return level_ = kFixedPoint, true;
       level_ = greater(level_, small_ ? kFactored : kKrylov);
-      until_retry_ = retries_ = 2 * greater(retries_, 2);
+      until_retry_ = retries_ = 2 * std::clamp(retries_, 2, 1 << 24);
     }
     set_strictness();
     for (;; level_ = kFactored) {
@@ -76,6 +77,7 @@ class StageSolver {
 
  private:
   enum Level { kFixedPoint, kKrylov, kFactored };
+  static constexpr int kMostWakings = 3;
 
   // Above order 1, an error in K does far more later than within a short panel.
   double strictness(double order) const {
@@ -108,7 +110,9 @@ class StageSolver {
     double before = kInfinity;
     bool fresh = false, renewed = false;
     if (level == kFactored && ++jacobian_age_ > (small_ ? 8 : 30)) has_jacobian_ = false;
-    for (int iteration = 0, setbacks = 0; iteration < most; ++iteration) {
+    resting_.resize(level == kFixedPoint ? 0 : columns_.count());
+    std::iota(resting_.begin(), resting_.end(), 0);
+    for (int iteration = 0, setbacks = 0, wakings = 0; iteration < most; ++iteration) {
       std::copy_n(e.y, point.size(), point.data());
       e.f(point.data(), value.data());
       ++evaluations;
@@ -119,11 +123,19 @@ class StageSolver {
       });
       if (finite.value() == kInfinity) return false;
       saw_finite = true;
+      if (drop_moving(e) && iteration > 0) {
+        // A front that runs through a field would wake one column an iteration.
+        if (++wakings == kMostWakings) resting_.clear();
+        iteration = 0, before = kInfinity;
+      }
       if (level == kFactored) renewed |= fresh = update_factors(e);
       if (level != kFixedPoint && !newton_step(e, level)) {
         if (level == kKrylov || fresh) return false;
         has_jacobian_ = false;
         continue;
+      }
+      for (int c : resting_) {
+        for (int i = 0; i < s_; ++i) change_[i * n_ + c] = 0;
       }
       each_pack(point.size(), [&](size_t i) { store(e.k + i, load(e.k + i) + load(&change_[i])); });
       scheme_.weights.apply(e.k, e.known, e.y, habits_.adjoint);
@@ -151,6 +163,21 @@ class StageSolver {
       before = norm;
     }
     return false;
+  }
+
+  // Newton's method holds a column still while its K and f are exactly zero, as those of an extinct
+  // species are. Pivoting or an old Jacobian would leak into it, and the leak could grow, or have
+  // to be resolved to its own tiny size. Returns whether a column has ceased to rest.
+  bool drop_moving(const Equations& e) {
+    const size_t count = resting_.size();
+    auto moves = [&](int c) {
+      for (size_t i = c; i < value.size(); i += n_) {
+        if (value[i] != 0 || e.k[i] != 0) return true;
+      }
+      return false;
+    };
+    resting_.erase(std::remove_if(resting_.begin(), resting_.end(), moves), resting_.end());
+    return resting_.size() < count;
   }
 
   Wide magnitude(const Equations& e, size_t c) const {
@@ -305,6 +332,7 @@ class StageSolver {
   double krylov_stiffness_ = 0;
   int jacobian_age_ = 0;  // in solves
   Vector change_, allowed_, steps_, row_sizes_, strictness_, shifted_;
+  std::vector<int> resting_;  // columns
 };
 
 }  // namespace fdefast::collocation
