@@ -9,24 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from problems import F64, assert_all_close, learnt, mlp, solved
+from random_functions import Parts, random_function
 from torch import nn
 
 import fdefast
 from fdefast._kernels import native as kernels
-
-
-class Parts:
-    """Tensors and modules for an f of three states to use."""
-
-    def __init__(self, batch, device):
-        self.net, self.timed = mlp(3, 7, 3).to(device), mlp(4, 9, 3).to(device)
-        self.k, self.v = learnt(0.7, device), learnt(torch.randn(3), device)
-        self.A, self.rows = learnt(torch.randn(3, 3), device), learnt(torch.randn(batch, 3), device)
-        self.graph = learnt(torch.randn(batch, batch) / batch, device)
-        self.index = torch.tensor([2, 0, 0], device=device)
-        self.mask = torch.tensor([True, False, True], device=device)
-        modules = (*self.net.parameters(), *self.timed.parameters())
-        self.tensors = [self.k, self.v, self.A, self.rows, self.graph, *modules]
 
 
 def lorenz(p, t, y):
@@ -563,36 +550,11 @@ def test_a_huge_network_is_left_to_torch_where_that_is_faster(device):
     assert "faster" in fdefast.last_path().reason
 
 
-STEPS = [
-    lambda p, t, a, b: a * b.tanh(),
-    lambda p, t, a, b: a - b * p.k,
-    lambda p, t, a, b: p.net(a) + t,
-    lambda p, t, a, b: torch.cat([a[:, 1:], b[:, :1]], 1),
-    lambda p, t, a, b: a.sum(1, keepdim=True).sin() * p.v,
-    lambda p, t, a, b: torch.where(a > b, a.sigmoid(), p.rows),
-    lambda p, t, a, b: (a @ p.A).relu(),
-    lambda p, t, a, b: (a[:, :, None] * b[:, None]).cos().mean(1),
-    lambda p, t, a, b: p.net(torch.stack([a, b], 1))[:, 1] + a,
-    lambda p, t, a, b: (a.T.contiguous() * 0.5).T.clone().sub_(b),
-    lambda p, t, a, b: (a * a + 1) ** 0.3,
-]
-
-
 @pytest.mark.parametrize("seed", range(40))
 def test_randomly_composed_functions_agree_with_the_plain_call(device, seed):
     choose = random.Random(seed)
-    batch, recipe = choose.choice([1, 2, 9, 33, 600]), []
-    for count in range(1, choose.randint(2, 12)):
-        recipe.append(
-            (choose.choice(STEPS), max(0, count - choose.randint(1, 2)), choose.randrange(count))
-        )
+    batch = choose.choice([1, 2, 9, 33, 600])
     p = Parts(batch, device)
-
-    def f(t, y):
-        values = [y]
-        for step, a, b in recipe:
-            values.append(step(p, t, values[a], values[b]))
-        return values[-1].tanh()
-
+    f = random_function(choose, p)
     y0 = torch.randn(3, batch, dtype=F64, device=device).T
     assert_same_as_calling(lambda: f, y0, p.tensors, True)
