@@ -28,9 +28,10 @@ class Kinks {
     lasting_.clear();
     for (double a : scheme.orders) lasting_.push_back(std::pow(share, greater(0.0, 1 - a)));
     double worst = 0;
+    bool is_clear = false;
     for (int first = 0; first < march_.columns.count(); first += march_.columns.width) {
       const int end = first + march_.columns.width;
-      double moved = 0, rate = 0, error = 0;
+      double moved = 0, rate = 0;
       for (int c = first; c < end; ++c) {
         const double last = values.states[values.s * values.n + c];
         const double size = greater(values.peak[c], std::abs(last)) + values.slack[c] / rtol;
@@ -42,22 +43,25 @@ class Kinks {
       }
       // Rounding and unfinished iterations make K rough too, however short the panel is.
       const double doubt = rate * doubt_;
+      const double allowed = kSafety * rtol * (moved + share + rtol);
       for (int c = first; c < end; ++c) {
         const double kink = march_.defects.of_kink(c, doubt / weights_[c]);
-        error = greater(error, weights_[c] * lasting_[scheme.order_of[c]] * kink);
+        const double error = weights_[c] * lasting_[scheme.order_of[c]] * kink / allowed;
+        worst = greater(worst, error);
+        is_clear |= error > 1 && march_.defects.of_kink(c, kClear * doubt / weights_[c]) > 0;
       }
-      worst = greater(worst, error / (kSafety * rtol * (moved + share + rtol)));
     }
-    if (worst > 1) note_objection(panel.h);
+    if (worst > 1) note_objection(panel.h, is_clear);
     return worst;
   }
 
  private:
-  static constexpr double kSafety = 0.05, kUnsettled = 0.007, kLeastDoubt = 3e-12;
+  static constexpr double kSafety = 0.05, kUnsettled = 0.007, kLeastDoubt = 3e-12, kClear = 8;
 
-  // Kinks make steps of all sizes. Objections to step after step of one size come from noise.
-  void note_objection(double h) {
-    if (h < objected_h_ / 4 || h > 4 * objected_h_) objected_h_ = h, objections_ = 0;
+  // Kinks make steps of all sizes, and stand clear of the doubt on the longer ones. Objections to
+  // step after step of one size, or that are never clear, come from noise.
+  void note_objection(double h, bool is_clear) {
+    if (is_clear && (h < objected_h_ / 4 || h > 4 * objected_h_)) objected_h_ = h, objections_ = 0;
     if (++objections_ % 40 == 0) doubt_ *= 2;
   }
 
