@@ -20,8 +20,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fdefast._kernels.causal_sum import Rule, causal_sum
-from fdefast._operators.samples import Samples, read_samples
+from ._kernels.causal_sum import Rule, causal_sum
+from ._operators.samples import Samples, read_samples
 
 __all__ = ["caputo", "grunwald_letnikov", "integral", "riemann_liouville"]
 

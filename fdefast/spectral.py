@@ -19,7 +19,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fdefast._operators.samples import read_samples
+from ._operators.samples import read_samples
 
 __all__ = ["riesz", "weyl"]
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fdefast._kernels import ops
-from fdefast._kernels.native import launch
+from . import ops
+from .native import launch
 
 WIDEST_GRID = 1e100  # the span over the shortest step; the number of modes grows with its logarithm
 MOST_STEPS = 2**31 - 1

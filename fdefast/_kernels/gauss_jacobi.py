@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fdefast._kernels import ops
-from fdefast._kernels.native import has_kernels, launch
+from . import ops
+from .native import has_kernels, launch
 
 # Within these limits the kernel's polynomials cannot overflow.
 MOST_NODES = 4096

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fdefast._kernels import ops
-from fdefast._kernels.native import launch
+from . import ops
+from .native import launch
 
 
 def _fake(z: Tensor, alpha: Tensor, beta: Tensor, derivatives: bool) -> Tensor:

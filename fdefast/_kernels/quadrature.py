@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fdefast._kernels import ops
-from fdefast._kernels.native import empty, has_kernels, launch
+from . import ops
+from .native import empty, has_kernels, launch
 
 
 def _launch(kernel: str, shape: tuple[int, ...], **tensors: Tensor) -> dict[str, Tensor]:

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fdefast._arguments import can_branch_on, float_tensor, moved, require_all
-from fdefast._kernels.ops import is_transformed
-from fdefast._operators.gauss_jacobi import node_count
-from fdefast._operators.integrand import Integrand, Intervals
-from fdefast._operators.panels import PRECISIONS
-from fdefast._operators.rules import Rule, initial_value
+from .._arguments import can_branch_on, float_tensor, moved, require_all
+from .._kernels.ops import is_transformed
+from .gauss_jacobi import node_count
+from .integrand import Integrand, Intervals
+from .panels import PRECISIONS
+from .rules import Rule, initial_value
 
 Function = Callable[[Tensor], Tensor]
 Kind = Literal["caputo", "riemann_liouville", "integral"]

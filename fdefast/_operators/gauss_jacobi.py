@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fdefast._arguments import float_tensor, moved, require_all
-from fdefast._kernels.gauss_jacobi import LARGEST_EXPONENT, MOST_NODES, beta_rules
+from .._arguments import float_tensor, moved, require_all
+from .._kernels.gauss_jacobi import LARGEST_EXPONENT, MOST_NODES, beta_rules
 
 
 def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:

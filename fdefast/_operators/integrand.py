@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fdefast._arguments import can_branch_on
-from fdefast._kernels.quadrature import place_nodes
+from .._arguments import can_branch_on
+from .._kernels.quadrature import place_nodes
 
 
 def rows_per_call(device: torch.device) -> int:

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fdefast._arguments import as_tensor, can_read, extremes
-from fdefast._kernels.mittag_leffler import evaluate
-from fdefast._kernels.native import has_kernels
+from .._arguments import as_tensor, can_read, extremes
+from .._kernels.mittag_leffler import evaluate
+from .._kernels.native import has_kernels
 
 _LARGEST_ALPHA = 10
 # Rounding grows like Gamma(1 - beta), which E itself does not do at whole alpha and beta.

@@ -15,7 +15,7 @@ import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
-from fdefast._operators.integrand import Integrand, Intervals, rows_per_call
+from .integrand import Integrand, Intervals, rows_per_call
 
 MOST_PANELS = 8192  # that one interval may have under test at once
 _CROWDED = 64  # panels of one interval, from which on rounding noise is suspected

@@ -11,11 +11,11 @@ import functools
 import torch
 from torch import Tensor
 
-from fdefast._arguments import can_branch_on
-from fdefast._kernels.gauss_jacobi import beta_rules
-from fdefast._kernels.quadrature import weighted_sum
-from fdefast._operators.integrand import Integrand, Intervals
-from fdefast._operators.panels import PRECISIONS, Panels, choose_panels
+from .._arguments import can_branch_on
+from .._kernels.gauss_jacobi import beta_rules
+from .._kernels.quadrature import weighted_sum
+from .integrand import Integrand, Intervals
+from .panels import PRECISIONS, Panels, choose_panels
 
 
 @functools.cache

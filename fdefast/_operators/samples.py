@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fdefast._arguments import as_tensor, can_read, extremes, positive_number, real_tensor
-from fdefast._kernels.causal_sum import MOST_STEPS, WIDEST_GRID, Grid
-from fdefast._kernels.native import has_kernels
+from .._arguments import as_tensor, can_read, extremes, positive_number, real_tensor
+from .._kernels.causal_sum import MOST_STEPS, WIDEST_GRID, Grid
+from .._kernels.native import has_kernels
 
 
 @dataclass(frozen=True)
