@@ -58,6 +58,10 @@ CASES = [(rule, True) for rule in Rule] + [(r, False) for r in Rule if r != Rule
         (1, 400, 2),
         (14, 131, 41),
         (301, 70, 1),
+        (1031, 5, 1),
+        (350, 1, 3),
+        (1, 64, 1029),
+        (29, 49, 37),
     ],
 )
 def test_sums_and_gradients_equal_the_dense_product(device, dtype, rule, even, shape):

@@ -1,7 +1,7 @@
 // The history sum over many short series, as a product with the triangular matrix of its weights.
 #pragma once
 
-#include "core/causal_tile.h"
+#include "core/causal_short.h"
 
 namespace fdefast {
 
@@ -12,15 +12,19 @@ class CausalProduct {
       : data_(call),
         size_(int(round_up(data_.steps, kChunk))),
         matrix_(call.array<T>("matrix", data_.orders * size_ * size_)),
-        jobs_(call, data_, Tile::kRows, 0, 1, 1, 1) {
+        is_short_(!Team::kOnGpu && call.integer("short") && size_ == kChunk),
+        jobs_(call, data_, is_short_ ? Short::kMembers : Tile::kRows, 0, 1, 1, 1) {
     require(data_.steps < (1 << 15), "too many steps for a matrix");
   }
 
   Geometry geometry(const Limits& limits) const {
-    return Tile::geometry(data_, jobs_.count(data_.orders), 0, limits);
+    return Tile::geometry(data_, jobs_.count(data_.orders), is_short_ ? sizeof(Short) : 0, limits);
   }
 
   FDE_DEVICE void operator()(Team& team) const {
+    if constexpr (!Team::kOnGpu) {
+      if (is_short_) return sum_short_series(team);
+    }
     Tile& tile = *reinterpret_cast<Tile*>(team.shared);
     jobs_.each(team, data_.orders, [&](const typename CausalJobs<T>::Job& job) {
       const int64_t first_series = job.group * Tile::kRows;
@@ -47,10 +51,22 @@ class CausalProduct {
 
  private:
   using Tile = CausalTile<T>;
+  using Short = ShortSeries<T>;
+
+  void sum_short_series(Team& team) const {
+    jobs_.each(team, data_.orders, [&](const typename CausalJobs<T>::Job& job) {
+      const int64_t first = job.group * Short::kMembers;
+      const int members = int(lesser<int64_t>(Short::kMembers, data_.series - first));
+      reinterpret_cast<Short*>(team.shared)
+          ->sum(data_, job.order, first, members, matrix_ + job.order * kChunk * kChunk,
+                jobs_.output);
+    });
+  }
 
   CausalSeries<T> data_;
   int size_;
   const T* matrix_;  // [orders][input][output], both in the order of work and padded with zeros
+  bool is_short_;
   CausalJobs<T> jobs_;
 };
 

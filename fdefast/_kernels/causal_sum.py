@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import ops
-from .native import launch
+from .native import launch, processor
 
 WIDEST_GRID = 1e100  # the span over the shortest step; the number of modes grows with its logarithm
 MOST_STEPS = 2**31 - 1
@@ -42,6 +42,11 @@ def _shape(x: Tensor, alpha: Tensor, dim: int, rule: int, adjoint: bool) -> list
     return shape
 
 
+def _is_short(steps: int, series: int, inner: int) -> bool:
+    """Whether the CPU is faster with a series to each lane, as in csrc/core/causal_short.h."""
+    return series >= 1024 and steps <= (_CHUNK if inner >= 16 else 12)
+
+
 def _compute(
     x: Tensor,
     alpha: Tensor,
@@ -57,7 +62,8 @@ def _compute(
     steps = x.shape[dim] - (adjoint or of_slopes)
     if steps == 0 or 0 in shape:
         return x.new_zeros(shape)
-    series = math.prod(shape[1:]) // shape[dim]
+    series, inner = math.prod(shape[1:]) // shape[dim], math.prod(shape[dim + 1 :])
+    short = _is_short(steps, series, inner) and not processor(x.device).on_gpu
     arguments: dict[str, Any] = {
         "x": x.contiguous(),
         "input_per_order": x.shape[0] > 1,
@@ -65,22 +71,23 @@ def _compute(
         "orders": shape[0],
         "series": series,
         "steps": steps,
-        "inner": math.prod(shape[dim + 1 :]),
+        "inner": inner,
+        "short": short,
         "h": h,
         "rule": Rule.RECTANGLE if of_slopes else rule,
         "of_slopes": of_slopes,
         "adjoint": adjoint,
         "slope": slope,
     }
-    if t is None:
+    if t is None and not short:
         kernel = "causal_sum"
         arguments |= launch("chunk_tables", x, **arguments)
-    elif steps <= _LARGEST_MATRIX and series >= 4 * steps:  # enough series to repay the matrix
+    elif t is None or (steps <= _LARGEST_MATRIX and series >= 4 * steps):  # which repay the matrix
         kernel = "causal_product"
         identity = torch.eye(steps, dtype=x.dtype, device=x.device)[None]
         sums = _compute(identity, alpha, t, h, span, 2, arguments["rule"], False, slope)[..., 1:]
         if of_slopes:
-            sums = (sums / t.diff()[:, None]).to(x.dtype)
+            sums = (sums / (h if t is None else t.diff()[:, None])).to(x.dtype)
         padding = (0, -steps % _CHUNK) * 2
         arguments["matrix"] = pad(sums.mT.flip(1, 2) if adjoint else sums, padding).contiguous()
     else:
