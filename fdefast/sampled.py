@@ -12,7 +12,6 @@ time and memory linear in the number of samples. At an integer order, the value 
 the limits from below.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
 
@@ -79,11 +78,11 @@ def integral(y: _Data, t: _Data, alpha: _Data, *, dim: int = -1) -> Tensor:
         return data.deliver(_integral(data))
     # The kernel grows, and every weight has the rounding error of the largest. So the sums run in
     # float64, and the first hundredth of the span is done again on its own, and so on.
-    data, pieces = dataclasses.replace(data, values=data.values.double()), []
-    while data.count > 1:
+    data, pieces = data._replace(values=data.values.double()), []
+    while data.length > 1:
         early = data.within(data.grid.span / 100)
-        kept = early.count if early.count > 1 else 0
-        pieces.append(_integral(data).narrow(data.dim, kept, data.count - kept))
+        kept = early.length if early.length > 1 else 0
+        pieces.append(_integral(data).narrow(data.dim, kept, data.length - kept))
         data = early
     return data.deliver(torch.cat(pieces[::-1], data.dim))
 
@@ -95,8 +94,8 @@ def _read(y: _Data, t: _Data, alpha: _Data, dim: int) -> Samples:
 def _derivative(scheme: _Scheme, data: Samples) -> Tensor:
     if data.highest <= 1:
         return data.deliver(scheme(data, data.orders, 1))
-    if data.count < 3:
-        raise ValueError(f"alpha above 1 needs 3 samples of y along dim, but it has {data.count}")
+    if data.length < 3:
+        raise ValueError(f"alpha above 1 needs 3 samples of y along dim, but it has {data.length}")
     if data.lowest > 1:
         return data.deliver(scheme(data, data.orders, 2))
     low = data.orders <= 1
@@ -132,13 +131,13 @@ def _trapezoid(data: Samples, orders: Tensor, earlier: Tensor, newest: Tensor) -
     """The integral to each t[n] of the broken line through earlier[:n] and then newest[n]."""
     a = orders[:, None]
     weights = torch.exp(a * _steps(data).log() - torch.lgamma(a + 2)).to(earlier.dtype)
-    weights = torch.nn.functional.pad(weights.expand(-1, data.count - 1), (1, 0))
+    weights = torch.nn.functional.pad(weights.expand(-1, data.length - 1), (1, 0))
     history = causal_sum(earlier, orders, data.grid, Rule.TRAPEZOID, data.dim)
     return torch.addcmul(history, data.aligned(weights), newest)
 
 
 def _integral(data: Samples) -> Tensor:
-    earlier = data.values.narrow(data.dim, 0, data.count - 1)
+    earlier = data.values.narrow(data.dim, 0, data.length - 1)
     return _trapezoid(data, data.orders, earlier, data.values)
 
 
@@ -146,22 +145,22 @@ def _caputo(data: Samples, orders: Tensor, whole: int) -> Tensor:
     if whole == 1:
         return causal_sum(data.values, 1 - orders, data.grid, Rule.SLOPES, data.dim)
     # The curvature at t[n] needs the next sample, so the one before it ends the integral to t[n].
-    inner = _curvatures(data, data.count)
+    inner = _curvatures(data, data.length)
     first = inner.narrow(data.dim, 0, 1)
     delayed = torch.cat([first, first, inner], data.dim)
-    return _trapezoid(data, 2 - orders, delayed.narrow(data.dim, 1, data.count - 1), delayed)
+    return _trapezoid(data, 2 - orders, delayed.narrow(data.dim, 1, data.length - 1), delayed)
 
 
 def _after_start(data: Samples, orders: Tensor, whole: int) -> Tensor:
     """The Riemann-Liouville derivative from t[1] on."""
     times, a = data.grid.times, orders[:, None]
     if times is None:
-        elapsed = torch.arange(1, data.count, dtype=a.dtype, device=a.device) * data.grid.h
+        elapsed = torch.arange(1, data.length, dtype=a.dtype, device=a.device) * data.grid.h
     else:
         elapsed = times[1:] - times[0]
     # (t - t[0])^-a / Gamma(2 - a), in a form with no pole at the integers
     power = (2 - a) * torch.exp(-a * elapsed.log() - torch.lgamma(3 - a))
-    result = _caputo(data, orders, whole).narrow(data.dim, 1, data.count - 1)
+    result = _caputo(data, orders, whole).narrow(data.dim, 1, data.length - 1)
     if whole == 2:
         slope = _slopes(data, 2) - _curvatures(data, 3) * data.aligned(_steps(data)[:, :1] / 2)
         result = torch.addcmul(result, data.aligned(power * elapsed), slope)
@@ -186,4 +185,4 @@ def _grunwald_letnikov(data: Samples, orders: Tensor, whole: int) -> Tensor:
         differences = differences.diff(dim=data.dim, prepend=torch.zeros_like(first))
         differences.div_(data.grid.h)
     sums = causal_sum(differences, whole - orders, data.grid, Rule.GRUNWALD, data.dim)
-    return sums.narrow(data.dim, 1, data.count).contiguous()
+    return sums.narrow(data.dim, 1, data.length).contiguous()

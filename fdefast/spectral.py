@@ -13,11 +13,11 @@ exact for every wave that the grid resolves.
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ._operators.samples import read_samples
 
@@ -32,7 +32,7 @@ def weyl(y: _Data, x: _Data, beta: _Data, *, dim: int = -1) -> Tensor:
     So sin(kx) becomes k^beta sin(kx + pi beta / 2), and a constant becomes 0.
     See `fdefast.spectral` for the arguments.
     """
-    return _apply(lambda b: torch.polar(torch.ones_like(b), b * (math.pi / 2)), y, x, beta, dim)
+    return _apply(y, x, beta, dim, turns=True)
 
 
 def riesz(y: _Data, x: _Data, beta: _Data, *, dim: int = -1) -> Tensor:
@@ -41,24 +41,26 @@ def riesz(y: _Data, x: _Data, beta: _Data, *, dim: int = -1) -> Tensor:
     It is minus the fractional Laplacian, and the second derivative at order 2.
     See `fdefast.spectral` for the arguments.
     """
-    return _apply(lambda b: torch.full_like(b, -1), y, x, beta, dim)
+    return _apply(y, x, beta, dim, turns=False)
 
 
-def _apply(phase: Callable[[Tensor], Tensor], y: _Data, x: _Data, beta: _Data, dim: int) -> Tensor:
-    """Multiply each wave of k > 0 by phase(beta) k^beta."""
+def _apply(y: _Data, x: _Data, beta: _Data, dim: int, *, turns: bool) -> Tensor:
+    """Multiply each wave of k > 0 by (ik)^beta if it `turns`, and otherwise by -k^beta."""
     data = read_samples(y, x, beta, dim, names=("x", "beta"), most=math.inf)
     if data.grid.times is not None:
         raise ValueError("x must be evenly spaced; if rounding is the cause, pass the spacing as x")
     if data.values.numel() == 0:  # torch.fft refuses an empty batch
         return data.deliver(data.values * data.aligned(data.orders[:, None]))
-    count, orders = data.count, data.orders[:, None]
+    count, orders = data.length, data.orders[:, None]
     waves = torch.arange(1, count // 2 + 1, dtype=orders.dtype, device=orders.device)
-    symbol = phase(orders) * (waves * (2 * math.pi / (count * data.grid.h))) ** orders
-    # The shortest wave of an even count has no direction, so it takes the mean of both.
-    shortest = symbol[:, -1:].real if count % 2 == 0 else symbol[:, -1:]
-    symbol = torch.cat([torch.zeros_like(shortest), symbol[:, :-1], shortest], 1)
-    factor = data.aligned(symbol.real)
-    if symbol.is_complex():
-        factor = torch.complex(factor, data.aligned(symbol.imag))
+    sizes = pad(waves.mul_(2 * math.pi / (count * data.grid.h)) ** orders, (1, 0))
+    if turns:
+        angles = orders * (math.pi / 2)
+        sines = sizes * angles.sin()
+        if count % 2 == 0:  # the shortest wave has no direction, so it takes the mean of both
+            sines[:, -1].zero_()
+        symbol = torch.complex(data.aligned(sizes * angles.cos()), data.aligned(sines))
+    else:
+        symbol = data.aligned(-sizes)
     spectrum = torch.fft.rfft(data.values, dim=data.dim)
-    return data.deliver(torch.fft.irfft(spectrum * factor, count, dim=data.dim))
+    return data.deliver(torch.fft.irfft(spectrum * symbol, count, dim=data.dim))

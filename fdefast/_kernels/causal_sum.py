@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from . import ops
 from .native import launch, processor
+from .tracking import is_tracked
 
 WIDEST_GRID = 1e100  # the span over the shortest step; the number of modes grows with its logarithm
 MOST_STEPS = 2**31 - 1
@@ -137,11 +138,7 @@ class _Map:
         return _Map(self.h, self.span, self.dim, self.rule, self.adjoint, True)
 
     def __call__(self, x: Tensor, alpha: Tensor, t: Tensor | None) -> Tensor:
-        # A Function costs as much as a short sum, so it is skipped where nothing can be tracked.
-        tracked = (
-            torch.is_grad_enabled() and (x.requires_grad or alpha.requires_grad)
-        ) or ops.is_transformed()
-        return (_CausalSum.apply if tracked else _CausalSum.forward)(x, alpha, t, self)
+        return (_CausalSum.apply if is_tracked(x, alpha) else _CausalSum.forward)(x, alpha, t, self)
 
 
 def _dots(a: Tensor, b: Tensor) -> Tensor:

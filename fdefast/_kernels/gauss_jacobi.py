@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import ops
 from .native import has_kernels, launch
+from .tracking import is_tracked
 
 # Within these limits the kernel's polynomials cannot overflow.
 MOST_NODES = 4096
@@ -80,6 +82,14 @@ def beta_rules(p: Tensor, q: Tensor, n: int) -> tuple[Tensor, Tensor]:
     `p` and `q` are float64 vectors. Nodes and weights are (len(p), n), and each row of weights sums
     to 1. At p = 0 the rule and its derivative are the limits from above.
     """
-    if p.requires_grad or q.requires_grad or ops.is_transformed():
+    if is_tracked(p, q):
         return _Rules.apply(p, q, n)[:2]
     return _rules(p, q, n, False)[:2]
+
+
+def beta_rule(p: float, q: float, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """One such rule, without the overhead of an op."""
+    with torch._C._DisableFuncTorch():
+        of_p, of_q = torch.from_numpy(np.array([p])), torch.from_numpy(np.array([q]))
+        made = launch("gauss_jacobi", of_p, p=of_p, q=of_q, rules=1, n=n, with_slopes=False)
+        return made["nodes"].numpy(), made["weights"].numpy()

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import ops
 from .native import launch
+from .tracking import is_tracked
 
 
 def _fake(z: Tensor, alpha: Tensor, beta: Tensor, derivatives: bool) -> Tensor:
@@ -44,7 +46,8 @@ _op = ops.define(
 
 def _derivatives(inputs: Sequence[Tensor], wanted: Sequence[bool]) -> Iterator[tuple[int, Tensor]]:
     """The index of each wanted input among z, alpha and beta, with E's derivative in it."""
-    parts = _MittagLeffler.apply(*(x.detach() for x in inputs), True)
+    run = _MittagLeffler.apply if ops.is_transformed() else _op
+    parts = run(*(x.detach() for x in inputs), True)
     if wanted[0]:
         yield 0, _differentiable_slope(parts[0], *inputs)
     missing = "derivative of mittag_leffler's gradient in alpha or beta"
@@ -110,4 +113,12 @@ class _MittagLeffler(torch.autograd.Function):
 
 def evaluate(z: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
     """E(z), broadcast, for float64 `alpha` and `beta` and a float64 or complex128 `z`."""
-    return _MittagLeffler.apply(z, alpha, beta, False)
+    return (_MittagLeffler.apply if is_tracked(z, alpha, beta) else _op)(z, alpha, beta, False)
+
+
+def evaluate_array(z: np.ndarray, alpha: float, beta: float) -> np.ndarray:
+    """E(z) for a float64 array that is not empty, without the overhead of an op."""
+    with torch._C._DisableFuncTorch():
+        re, a, b = (torch.from_numpy(np.array(x, np.float64, order="C")) for x in (z, alpha, beta))
+        made = launch("mittag_leffler", re, count=z.size, shared=1, re=re, alpha=a, beta=b)
+        return made["re"].numpy().reshape(z.shape)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import ops
 from .native import empty, has_kernels, launch
+from .tracking import is_tracked
 
 
 def _launch(kernel: str, shape: tuple[int, ...], **tensors: Tensor) -> dict[str, Tensor]:
@@ -142,7 +143,9 @@ def _is_compiled(tensor: Tensor) -> bool:
 
 def place_nodes(base: Tensor, span: Tensor, fractions: Tensor) -> Tensor:
     """`base + fractions[j] * span` along a new first axis. `base` and `span` have one shape."""
-    return (_Place.apply if _is_compiled(base) else _plain_place)(base, span, fractions)
+    if not _is_compiled(base):
+        return _plain_place(base, span, fractions)
+    return (_Place.apply if is_tracked(base, span, fractions) else _place)(base, span, fractions)
 
 
 def weighted_sum(values: Tensor, weights: Tensor, length: Tensor, power: Tensor) -> Tensor:
@@ -150,4 +153,7 @@ def weighted_sum(values: Tensor, weights: Tensor, length: Tensor, power: Tensor)
 
     Where `length` is 0 the value is the limit, and the infinite gradients are left out.
     """
-    return (_Sum.apply if _is_compiled(values) else _plain_sum)(values, weights, length, power)
+    inputs = values, weights, length, power
+    if not _is_compiled(values):
+        return _plain_sum(*inputs)
+    return (_Sum.apply if is_tracked(*inputs) else _sum)(*inputs)

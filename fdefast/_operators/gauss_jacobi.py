@@ -2,13 +2,14 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._arguments import float_tensor, moved, require_all
-from .._kernels.gauss_jacobi import LARGEST_EXPONENT, MOST_NODES, beta_rules
+from .._kernels.gauss_jacobi import LARGEST_EXPONENT, MOST_NODES, beta_rule, beta_rules
 
 
 def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:
@@ -27,6 +28,10 @@ def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:
         the dtype and device of the tensors among `a` and `b`, and are float64 where there is none.
     """
     n = node_count("n", n)
+    if all(isinstance(x, float | int) and -1 < x <= LARGEST_EXPONENT for x in (a, b)):
+        u, w = beta_rule(b + 1.0, a + 1.0, n)
+        w *= math.exp(_log_mass(b + 1.0, a + 1.0, math.lgamma))
+        return torch.from_numpy(2 * u - 1), torch.from_numpy(w)
     dtypes = [x.dtype for x in (a, b) if isinstance(x, Tensor) and x.is_floating_point()]
     dtype = torch.promote_types(dtypes[0], dtypes[-1]) if dtypes else torch.float64
     a, b = float_tensor("a", a), float_tensor("b", b)
@@ -42,8 +47,14 @@ def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:
             f"a and b must broadcast together, got shapes {tuple(a.shape)} and {tuple(b.shape)}"
         ) from None
     nodes, weights = (x.view(*p.shape, n) for x in beta_rules(p.flatten(), q.flatten(), n))
-    mass = torch.exp((p + q - 1) * math.log(2) + p.lgamma() + q.lgamma() - (p + q).lgamma())
+    mass = _log_mass(p, q, torch.lgamma).exp()
     return (2 * nodes - 1).to(dtype), (mass[..., None] * weights).to(dtype)
+
+
+def _log_mass(p: Any, q: Any, lgamma: Callable[[Any], Any]) -> Any:
+    """Of the weight function with exponents q - 1 and p - 1."""
+    both = p + q
+    return (both - 1) * math.log(2) + lgamma(p) + lgamma(q) - lgamma(both)
 
 
 def node_count(name: str, value: Any) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._arguments import can_branch_on
+from .._arguments import can_branch_on, cast
 from .._kernels.quadrature import place_nodes
 
 
@@ -23,7 +23,7 @@ class Intervals(NamedTuple):
     length: Tensor  # (count,)
 
     def take(self, index: Tensor) -> "Intervals":
-        return Intervals(self.first[index], self.last[index], self.length[index])
+        return Intervals(*(x.index_select(0, index) for x in self))
 
     def pieces(self, rows_each: int) -> list["Intervals"]:
         step = max(1, rows_per_call(self.length.device) // rows_each)
@@ -72,7 +72,7 @@ class Integrand:
                 f"fn must return one result for each point, but it mapped shape "
                 f"{tuple(given.shape)} to {tuple(result.shape)}"
             )
-        return result.to(rows.dtype)
+        return cast(result, rows.dtype)
 
     def _outputs(self, rows: Tensor) -> Tensor:
         return self._call(rows).reshape(len(rows), self.shape.numel())
@@ -107,14 +107,16 @@ class Integrand:
         if not outputs.requires_grad:
             return None
         several = outputs.shape[1] > 1
-        seed = torch.ones_like(outputs, requires_grad=several)
+        # Given the seed itself, autograd imports SymPy, which takes a quarter of a second.
+        seed = outputs.new_ones(outputs.shape, requires_grad=True) if several else None
+        total = (outputs if seed is None else outputs * seed).sum()
         (pulled,) = torch.autograd.grad(
-            outputs, rows, seed, create_graph=keep or several, allow_unused=True
+            total, rows, create_graph=keep or several, allow_unused=True
         )
         if pulled is None:
             return None
         slope = pulled if pulled.shape[1] == 1 else pulled[:, self.axis, None]
-        if not several:
+        if seed is None:
             return slope
         # The pull-back is linear in its seed, so one more pass gives every output's slope.
         return torch.autograd.grad(slope.sum(), seed, create_graph=keep, materialize_grads=True)[0]

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._arguments import as_tensor, can_read, extremes
-from .._kernels.mittag_leffler import evaluate
+from .._arguments import as_tensor, can_read, cast, extremes
+from .._kernels.mittag_leffler import evaluate, evaluate_array
 from .._kernels.native import has_kernels
 
 _LARGEST_ALPHA = 10
@@ -34,6 +34,11 @@ def mittag_leffler(
         A tensor if any argument is one, with the dtype and device that torch's arithmetic would
         give. Otherwise a NumPy array or scalar. It is complex if `z` is.
     """
+    if isinstance(alpha, float | int) and isinstance(beta, float | int):
+        array = np.asarray(z) if isinstance(z, float | np.ndarray) else None
+        if array is not None and array.dtype == np.float64 and array.size:
+            _check_ranges([alpha], [beta])
+            return evaluate_array(array, alpha, beta)[()]
     given = {"z": z, "alpha": alpha, "beta": beta}
     values = {name: _as_tensor(name, value) for name, value in given.items()}
     _check_parameters(values["alpha"], values["beta"])
@@ -54,7 +59,7 @@ def mittag_leffler(
     device = _common_device(values)
     worker = device if has_kernels(device) or device.type == "meta" else torch.device("cpu")
     result = evaluate(*(_in_double(value, worker) for value in values.values()))
-    result = result.to(dtype).to(device)
+    result = cast(result, dtype).to(device)
     return result if has_tensor else result.numpy()[()]
 
 
@@ -66,10 +71,14 @@ def _check_parameters(alpha: Tensor, beta: Tensor) -> None:
     for name, value in (("alpha", alpha), ("beta", beta)):
         if value.is_complex():
             raise TypeError(f"{name} must be real, got {value.dtype}")
-    for extreme in _extremes(alpha):
+    _check_ranges(_extremes(alpha), _extremes(beta))
+
+
+def _check_ranges(alphas: list[float], betas: list[float]) -> None:
+    for extreme in alphas:
         if not 0 < extreme <= _LARGEST_ALPHA:
             raise ValueError(f"alpha must be in (0, {_LARGEST_ALPHA}], got {extreme}")
-    for extreme in _extremes(beta):
+    for extreme in betas:
         if not _LEAST_BETA <= extreme <= _LARGEST_BETA:
             raise ValueError(f"beta must be in [{_LEAST_BETA}, {_LARGEST_BETA}], got {extreme}")
 
@@ -98,7 +107,7 @@ def _common_device(values: dict[str, Tensor]) -> torch.device:
 def _in_double(value: Tensor, device: torch.device) -> Tensor:
     dtype = torch.complex128 if value.is_complex() else torch.float64
     if value.device == device:
-        return value.to(dtype)
+        return cast(value, dtype)
     if value.is_cpu and value.ndim == 0:
         # A CPU scalar travels as a kernel argument. A copy would wait, and break a CUDA graph.
         return torch.ones((), dtype=dtype, device=device) * value.to(dtype)

@@ -42,12 +42,16 @@ class Panels(NamedTuple):
     low: Tensor
     high: Tensor
 
-    def take(self, index: Tensor | slice) -> "Panels":
-        return Panels(self.owner[index], self.low[index], self.high[index])
+    def where(self, mask: Tensor) -> "Panels":
+        index = mask.nonzero().squeeze(1)
+        return Panels(*(x.index_select(0, index) for x in self))
 
     def pieces(self, rows_each: int) -> list["Panels"]:
         step = max(1, rows_per_call(self.low.device) // rows_each)
-        return [self.take(slice(i, i + step)) for i in range(0, len(self.low), step)]
+        count = self.low.shape[0]
+        if count <= step:
+            return [self] if count else []
+        return [Panels(*piece) for piece in zip(*(x.split(step) for x in self), strict=True)]
 
     def split(self) -> "Panels":
         cut = torch.where(self.low == 0, self.high / 4, (self.low + self.high) / 2)
@@ -72,6 +76,10 @@ def _joined(groups: list[Panels]) -> Panels:
 
 def _eps(tensor: Tensor) -> float:
     return torch.finfo(tensor.dtype).eps
+
+
+def _applied(matrix: Tensor, values: Tensor) -> Tensor:
+    return (matrix @ values.flatten(1)).view(-1, *values.shape[1:])
 
 
 @functools.cache
@@ -103,23 +111,31 @@ class _Probe:
         )
 
     def _tail(self, values: Tensor) -> Tensor:
-        return torch.tensordot(self.tail, values, 1).abs().amax(0)
+        return _applied(self.tail, values).abs_().amax(0)
 
-    def blur(self, panels: Panels) -> Tensor:
+    def blur(self, panels: Panels, own: Intervals | None = None) -> Tensor:
         """The rounding of positions, as a share of each panel's width."""
-        first, _, length = self.intervals.take(panels.owner)
+        first, _, length = own or self.intervals.take(panels.owner)
         position = first[:, self.f.axis].abs() + panels.high * length
         return (self.eps * position / ((panels.high - panels.low) * length)).nan_to_num()[:, None]
 
-    def test_end(self, panels: Panels) -> _Verdict:
+    def test(self, ends: Panels, inner: Panels | None = None) -> _Verdict:
+        probes = len(self.v)
+        verdicts = [self._test_end(piece) for piece in ends.pieces(probes)]
+        verdicts += [self._test_inner(piece) for piece in inner.pieces(probes)] if inner else []
+        return (
+            _Verdict(*map(torch.cat, zip(*verdicts, strict=True))) if verdicts[1:] else verdicts[0]
+        )
+
+    def _test_end(self, panels: Panels) -> _Verdict:
         intervals, width = self.intervals.take(panels.owner), (1 - panels.low)[:, None]
         rows = intervals.before_end(self.v, width[:, 0])
         # Only the left side of a kink or jump at the very end counts.
         rows[0] = torch.nextafter(rows[0], intervals.first)
         *lower, integrand = self.f.derivatives(rows, self.derivative)
         highest, lowest = integrand.amax(0), integrand.amin(0)
-        largest = torch.maximum(highest, -lowest)
-        noise = 2 * self.eps * largest + self.blur(panels) * (highest - lowest)
+        largest, blur = torch.maximum(highest, -lowest), self.blur(panels, intervals)
+        noise = 2 * self.eps * largest + blur * (highest - lowest)
         size, error = integrand.abs().mean(0), self._tail(integrand) - noise
         if not lower:
             return _Verdict(size, error, largest)
@@ -127,20 +143,20 @@ class _Probe:
         reach, value = width * length, values.abs().amax(0)
         # A jump or steep front between two probes shows only in the values. Unlike noise, it is
         # local or large. Slopes, whose jumps are a network's kinks, get the keener test.
-        gaps = (values.diff(dim=0) + reach * torch.tensordot(self.steps, integrand, 1)).abs()
+        gaps = values.diff(dim=0).addcmul_(reach, _applied(self.steps, integrand)).abs_()
         front = gaps.amax(0)
         is_local = (gaps > front / 1000).sum(0) <= len(gaps) // 4
         large = reach * largest if len(lower) == 1 else math.sqrt(self.eps) * value.amax(0)
         hidden = (is_local | (front > large)) * (
             front - 16 * reach * (error + noise) - 16 * self.eps * value
         )
-        hidden = hidden - 4 * self.blur(panels) * reach * largest
+        hidden = hidden - 4 * blur * reach * largest
         # A split cannot gain more than the rounding of the values, which it brings in.
         error = error * length - self.eps * value / width / len(gaps)
         error = torch.maximum(error, hidden / width)
         return _Verdict(size * length, error.masked_fill(length == 0, 0), value)
 
-    def test_inner(self, panels: Panels) -> _Verdict:
+    def _test_inner(self, panels: Panels) -> _Verdict:
         rows, _, density = panels.inner_nodes(self.intervals, self.v)
         rows[0] = torch.where(panels.low[:, None] == 0, rows[1], rows[0])
         values = self.f(rows, max(self.derivative - 1, 0))
@@ -172,14 +188,9 @@ class _Search:
         self.settled = length.new_zeros(len(length), probe.f.shape.numel(), len(self.power))
         self.level = length.new_zeros(self.settled.shape[:2])
 
-    def judge(self, panels: Panels, depth: int) -> tuple[Panels, Panels]:
+    def judge(self, panels: Panels, verdict: _Verdict, depth: int) -> tuple[Panels, Panels]:
         """The panels that pass, and those that must be split."""
-        probe, probes = self.probe, self.precision.probes
-        ends, inner = panels.take(panels.high == 1), panels.take(panels.high < 1)
-        verdicts = [probe.test_end(piece) for piece in ends.pieces(probes)]
-        verdicts += [probe.test_inner(piece) for piece in inner.pieces(probes)]
-        size, error, level = map(torch.cat, zip(*verdicts, strict=True))
-        owner, low, high = panels = _joined([ends, inner])
+        probe, (owner, low, high), (size, error, level) = self.probe, panels, verdict
         at_end, width = (high == 1)[:, None], (high - low)[:, None]
         if depth < _EARLY_ROUNDS:
             self.level.scatter_reduce_(
@@ -203,15 +214,15 @@ class _Search:
             good |= finest & (bounded.all(1) | (share <= math.sqrt(self.rtol)))
             singular = ~good & (finest | (width[:, 0] < self.precision.narrowest))
             self._require_progress(panels, singular, ~good & (crowd > MOST_PANELS))
-        passed = panels.take(good)
+        passed = panels.where(good)
         self.settled.index_put_((passed.owner,), size[good], accumulate=True)
-        return passed, panels.take(~good)
+        return passed, panels.where(~good)
 
     def _require_progress(self, panels: Panels, singular: Tensor, crowded: Tensor) -> None:
         if not (singular | crowded).any():
             return
-        owner, low, _ = panels.take(singular if singular.any() else crowded)
-        first, _, length = self.probe.intervals.take(owner[0])
+        owner, low, _ = panels.where(singular if singular.any() else crowded)
+        first, _, length = (x[owner[0]] for x in self.probe.intervals)
         start = first[self.probe.f.axis]
         if singular.any():
             raise ValueError(
@@ -228,27 +239,36 @@ class _Search:
 @torch.no_grad()
 def choose_panels(
     f: Integrand, derivative: int, intervals: Intervals, powers: list[float], rtol: float
-) -> tuple[Tensor, Panels]:
-    """Where each interval's end panel begins, and all the inner panels.
+) -> tuple[Tensor, Panels] | None:
+    """Where each interval's end panel begins, and all the inner panels; None if none is cut.
 
     The integrand is the `derivative`-th of `f`, times (1 - x)^(power - 1) for each of `powers`. On
     inner panels a derivative is integrated by parts.
     """
     intervals = Intervals(*(x.detach() for x in intervals))
-    search, length = _Search(_Probe(f, derivative, intervals), powers, rtol), intervals.length
+    probe, length = _Probe(f, derivative, intervals), intervals.length
     owners = torch.arange(len(length), device=length.device)
-    waiting, kept = [(Panels(owners, torch.zeros_like(length), torch.ones_like(length)), 0)], []
+    whole = Panels(owners, torch.zeros_like(length), torch.ones_like(length))
+    verdict = probe.test(whole)
+    if (verdict.error <= rtol * verdict.size.nan_to_num(0, 0)).all():
+        return None
+    search = _Search(probe, powers, rtol)
+    passed, failed = search.judge(whole, verdict, 0)
+    if not len(failed.owner):
+        return None
+    waiting, kept = [(failed.split(), 1)], [passed]
     while waiting:
         live, depth = waiting.pop()
         if len(live.owner) > _MOST_LIVE:
             # Finishing some intervals first bounds the memory, and fails early where it must fail.
             is_early = 2 * live.owner < live.owner.min() + live.owner.max()
-            waiting += [(live.take(~is_early), depth), (live.take(is_early), depth)]
+            waiting += [(live.where(~is_early), depth), (live.where(is_early), depth)]
             continue
-        passed, failed = search.judge(live, depth)
+        ends, inner = live.where(live.high == 1), live.where(live.high < 1)
+        passed, failed = search.judge(_joined([ends, inner]), probe.test(ends, inner), depth)
         kept.append(passed)
         if len(failed.owner):
             waiting.append((failed.split(), depth + 1))
     panels = _joined(kept)
-    ends = panels.take(panels.high == 1)
-    return length.index_put((ends.owner,), ends.low), panels.take(panels.high < 1)
+    ends = panels.where(panels.high == 1)
+    return length.index_put((ends.owner,), ends.low), panels.where(panels.high < 1)

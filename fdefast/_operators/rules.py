@@ -8,21 +8,20 @@ Results are (orders, intervals, outputs).
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._arguments import can_branch_on
-from .._kernels.gauss_jacobi import beta_rules
+from .._kernels.gauss_jacobi import beta_rule, beta_rules
 from .._kernels.quadrature import weighted_sum
 from .integrand import Integrand, Intervals
 from .panels import PRECISIONS, Panels, choose_panels
 
 
 @functools.cache
-def _legendre(count: int) -> tuple[list[float], list[float]]:
-    one = torch.ones(1, dtype=torch.float64)
-    nodes, weights = beta_rules(one, one, count)
-    return [x.item() for x in nodes[0]], [x.item() for x in weights[0]]
+def _legendre(count: int) -> np.ndarray:
+    return np.stack(beta_rule(1.0, 1.0, count))
 
 
 def _sum(values: Tensor, weights: Tensor, length: Tensor, power: Tensor) -> Tensor:
@@ -64,22 +63,22 @@ class Rule:
         where the end panel begins. `caputo` adds it, and otherwise g(x) is returned beside.
         """
         f, m = self.f, self.m
-        begin, inner = choose_panels(f, m, intervals, powers, rtol)
+        cuts = choose_panels(f, m, intervals, powers, rtol)
+        if cuts is None:
+            start = None if caputo or m == 0 else initial_value(f, m - 1, intervals)
+            return self.plain(intervals), start
+        begin, inner = cuts
         total = self.plain(intervals, 1 - begin)
         if m == 0:
             return self._add_inner(total, intervals, inner, None), None
         cut = begin.nonzero()[:, 0]
-        joint = total.new_zeros(total.shape[1:])
-        if len(cut):
-            first, last, _ = parts = intervals.take(cut)
-            at_cut = f(first + begin[cut, None] * (last - first), m - 1)
-            joint = joint.index_put((cut,), at_cut)
-            total = self._add_inner(total, intervals, inner, joint)
-            if caputo:
-                rise = at_cut - initial_value(f, m - 1, parts)
-                total = total.index_add(1, cut, self.power_law(rise, parts.length))
+        first, last, _ = parts = intervals.take(cut)
+        at_cut = f(first + begin[cut, None] * (last - first), m - 1)
+        joint = total.new_zeros(total.shape[1:]).index_put((cut,), at_cut)
+        total = self._add_inner(total, intervals, inner, joint)
         if caputo:
-            return total, None
+            rise = at_cut - initial_value(f, m - 1, parts)
+            return total.index_add(1, cut, self.power_law(rise, parts.length)), None
         whole = (begin == 0).nonzero()[:, 0]
         if len(whole):
             joint = joint.index_put((whole,), initial_value(f, m - 1, intervals.take(whole)))
@@ -89,8 +88,6 @@ class Rule:
         self, total: Tensor, intervals: Intervals, panels: Panels, joint: Tensor | None
     ) -> Tensor:
         """Add the inner panels, by parts where there is a `joint` value to subtract."""
-        if not len(panels.owner):
-            return total
         v, weights = total.new_tensor(_legendre(PRECISIONS[total.dtype].nodes))
         power, scale = self.c, self.inverse_gamma
         if joint is not None:

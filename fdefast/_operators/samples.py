@@ -1,20 +1,18 @@
 """Checks the arguments of the operators on samples, and gives their results the caller's form."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import as_tensor, can_read, extremes, positive_number, real_tensor
+from .._arguments import as_tensor, can_read, cast, extremes, positive_number, real_tensor
 from .._kernels.causal_sum import MOST_STEPS, WIDEST_GRID, Grid
 from .._kernels.native import has_kernels
 
 
-@dataclass(frozen=True)
-class Samples:
+class Samples(NamedTuple):
     """Checked samples, their grid and the orders to apply."""
 
     values: Tensor  # float32 or float64, with a leading axis of one entry
@@ -28,7 +26,7 @@ class Samples:
     device: torch.device
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.values.shape[self.dim]
 
     def within(self, span: float) -> "Samples":
@@ -40,19 +38,20 @@ class Samples:
         else:
             count = int((times - times[0] <= span).sum())
             grid = Grid(h, (times[count - 1] - times[0]).item(), times[:count])
-        return replace(self, values=self.values.narrow(self.dim, 0, count), grid=grid)
+        return self._replace(values=self.values.narrow(self.dim, 0, count), grid=grid)
 
     def aligned(self, table: Tensor) -> Tensor:
         """A table of (orders or 1, samples or 1), made to broadcast against `values`."""
         shape = [1] * self.values.ndim
         shape[0], shape[self.dim] = table.shape
-        return table.to(self.values.dtype).reshape(shape)
+        return cast(table, self.values.dtype).reshape(shape)
 
     def deliver(self, result: Tensor) -> Tensor:
         """A result for every order, in the shape, dtype and place that the caller expects."""
         if self.dtype.is_complex:
             result = torch.complex(*result.unbind(-1))
-        return (result if self.several else result.squeeze(0)).to(self.dtype).to(self.device)
+        result = cast(result if self.several else result.squeeze(0), self.dtype)
+        return result if result.device == self.device else result.to(self.device)
 
 
 def read_samples(
@@ -72,7 +71,7 @@ def read_samples(
 
     dtype = y.dtype if y.is_floating_point() or y.is_complex() else torch.float64
     device = y.device if has_kernels(y.device) else torch.device("cpu")
-    values = y.to(device).to(torch.promote_types(dtype, torch.float32))
+    values = cast(y.to(device), torch.promote_types(dtype, torch.float32))
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     orders, lowest, highest = _read_orders(order, names[1], most, device)
@@ -140,12 +139,13 @@ def _read_grid(grid: Any, name: str, count: int, device: torch.device) -> Grid:
 
     # Points that differ from an even grid by their own rounding are that grid.
     even = torch.linspace(start, end, count, dtype=torch.float64, device=points.device)
-    below, above = extremes(even.sub_(points))
-    if max(-below, above) <= min(2 * rounding * max(-start, end), span / (count - 1) / 4):
+    if even.sub_(points).abs_().max().item() <= min(
+        2 * rounding * max(-start, end), span / (count - 1) / 4
+    ):
         return _even_grid(span / (count - 1), name, count)
 
     steps = points.diff()
-    shortest, _ = extremes(steps)
+    shortest = steps.min().item()
     if not shortest > 0:
         at = int((steps > 0).int().argmin())
         raise ValueError(
