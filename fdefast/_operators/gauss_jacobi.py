@@ -28,7 +28,8 @@ def gauss_jacobi(n: int, a: Any, b: Any) -> tuple[Tensor, Tensor]:
         the dtype and device of the tensors among `a` and `b`, and are float64 where there is none.
     """
     n = node_count("n", n)
-    if all(isinstance(x, float | int) and -1 < x <= LARGEST_EXPONENT for x in (a, b)):
+    are_numbers = all(isinstance(x, float | int) and -1 < x <= LARGEST_EXPONENT for x in (a, b))
+    if are_numbers and not torch.compiler.is_compiling():
         u, w = beta_rule(b + 1.0, a + 1.0, n)
         w *= math.exp(_log_mass(b + 1.0, a + 1.0, math.lgamma))
         return torch.from_numpy(2 * u - 1), torch.from_numpy(w)

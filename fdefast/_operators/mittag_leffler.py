@@ -34,7 +34,8 @@ def mittag_leffler(
         A tensor if any argument is one, with the dtype and device that torch's arithmetic would
         give. Otherwise a NumPy array or scalar. It is complex if `z` is.
     """
-    if isinstance(alpha, float | int) and isinstance(beta, float | int):
+    are_numbers = isinstance(alpha, float | int) and isinstance(beta, float | int)
+    if are_numbers and not torch.compiler.is_compiling():
         array = np.asarray(z) if isinstance(z, float | np.ndarray) else None
         if array is not None and array.dtype == np.float64 and array.size:
             _check_ranges([alpha], [beta])

@@ -37,13 +37,16 @@ class _Nudging(TorchFunctionMode):
         self.own: dict[int, torch.Tensor] = {}  # f's arguments, and what it has made of them
 
     def _replaced(self, x: Any) -> Any:
+        if id(x) in self.own:
+            return x
+        if known := self._nudged.get(id(x)):
+            return known[1]
         if type(x) in (list, tuple):
             return type(x)(map(self._replaced, x))
-        if not isinstance(x, torch.Tensor) or not x.requires_grad or id(x) in self.own:
+        if not isinstance(x, torch.Tensor) or not x.requires_grad:
             return x
-        if id(x) not in self._nudged:
-            is_plain = x.layout is torch.strided and x.is_floating_point()
-            self._nudged[id(x)] = x, x.detach() + nudge(x, self._share) if is_plain else x
+        is_plain = x.layout is torch.strided and x.is_floating_point()
+        self._nudged[id(x)] = x, x.detach() + nudge(x, self._share) if is_plain else x
         return self._nudged[id(x)][1]
 
     def __torch_function__(
@@ -52,7 +55,7 @@ class _Nudging(TorchFunctionMode):
         if func is torch.autograd.grad:
             return func(*args, **(kwargs or {}))
         named = {key: self._replaced(x) for key, x in kwargs.items()} if kwargs else {}
-        result = func(*self._replaced(args), **named)
+        result = func(*map(self._replaced, args), **named)
         for made in result if isinstance(result, tuple) else (result,):
             self.own[id(made)] = made
         return result
