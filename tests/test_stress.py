@@ -112,7 +112,7 @@ AT_REST = {
     "no force": (lambda p, t, y: p[1] * y, [2.0, 0.0]),
     "zero": (lambda p, t, y: -p[0] * y + p[1] * t.sin(), [0.0, 0.0]),
     "stiff zero": (lambda p, t, y: -1e4 * p[0] * y + p[1], [0.0, 0.0]),
-    "balance": (lambda p, t, y: 3 * p[0] * (1 - y) * y + p[1], [1.0, 0.0]),
+    "balance": (lambda p, t, y: p[0] * (1 - y) * y + p[1], [1.0, 0.0]),
     "rounded balance": (lambda p, t, y: 0.3 * p[0] - 3 * y + p[1] * t, [0.1, 0.1]),
     "extinct": (lambda p, t, y: y * (p[1] - p[0] * y[:, :1]), [1.0, 0.0]),
     "cancelling": (lambda p, t, y: (p[0] - 1) * t.cos() + p[1] * y.flip(1) - y**3, [0.7, 0.0]),

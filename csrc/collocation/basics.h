@@ -18,7 +18,7 @@ constexpr int kWide = kLanes<double>;
 constexpr int kMostStages = 12;
 constexpr double kTiny = 1e-290, kInfinity = std::numeric_limits<double>::infinity();
 
-// Why a solve ended; fdefast/_solver/collocation.py turns each into words.
+// Why a solve ended; fdefast/_solver/plan.py turns each into words.
 enum Outcome : int {
   kDone,
   kInterrupted,

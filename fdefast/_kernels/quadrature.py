@@ -100,10 +100,11 @@ def _plain_place(base: Tensor, span: Tensor, fractions: Tensor) -> Tensor:
 
 
 def _plain_sum(values: Tensor, weights: Tensor, length: Tensor, power: Tensor) -> Tensor:
-    empty, power = length == 0, power[:, None]
+    is_empty, power = length == 0, power[:, None]
     total = (weights[..., None] * values).sum(1)
     limit = torch.where((power > 0) | (total == 0), 0, total.detach() * math.inf)
-    return torch.where(empty & (power != 0), limit, total * length.masked_fill(empty, 1) ** power)
+    scale = length.masked_fill(is_empty, 1) ** power
+    return torch.where(is_empty & (power != 0), limit, total * scale)
 
 
 def _plain_backward(form: Callable[..., Tensor], ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:

@@ -34,12 +34,9 @@ def mittag_leffler(
         A tensor if any argument is one, with the dtype and device that torch's arithmetic would
         give. Otherwise a NumPy array or scalar. It is complex if `z` is.
     """
-    are_numbers = isinstance(alpha, float | int) and isinstance(beta, float | int)
-    if are_numbers and not torch.compiler.is_compiling():
-        array = np.asarray(z) if isinstance(z, float | np.ndarray) else None
-        if array is not None and array.dtype == np.float64 and array.size:
-            _check_ranges([alpha], [beta])
-            return evaluate_array(array, alpha, beta)[()]
+    if isinstance(alpha, float | int) and isinstance(beta, float | int) and _is_plain(z):
+        _check_ranges([alpha], [beta])
+        return evaluate_array(np.asarray(z), alpha, beta)[()]
     given = {"z": z, "alpha": alpha, "beta": beta}
     values = {name: _as_tensor(name, value) for name, value in given.items()}
     _check_parameters(values["alpha"], values["beta"])
@@ -62,6 +59,13 @@ def mittag_leffler(
     result = evaluate(*(_in_double(value, worker) for value in values.values()))
     result = cast(result, dtype).to(device)
     return result if has_tensor else result.numpy()[()]
+
+
+def _is_plain(z: Any) -> bool:
+    """Whether z is real float64 data that can go straight to the kernel."""
+    if torch.compiler.is_compiling():
+        return False
+    return isinstance(z, float) or (type(z) is np.ndarray and z.dtype == np.float64 and z.size > 0)
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:

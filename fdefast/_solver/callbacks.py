@@ -1,64 +1,14 @@
 """What the collocation kernels ask of Python: an f that must be called, and a variable order."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from .._kernels.collocation import LENGTH, ORDERS, START, TIMES, Request, node_table
-from .errors import SolverError
+from .nudging import Nudging
 from .plan import Plan
-
-
-@functools.lru_cache(maxsize=64)
-def _pattern(count: int) -> np.ndarray:
-    """Irregular numbers between 1/2 and 1 in size, which leave torch's generator alone."""
-    generator = torch.Generator().manual_seed(count)
-    draws = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu").numpy() - 0.5
-    return draws + np.copysign(0.5, draws)
-
-
-def nudge(tensor: torch.Tensor, share: float) -> torch.Tensor:
-    """A small change to each entry, in proportion to its size. A zero moves up, by `share`."""
-    values = tensor.detach()
-    pattern = torch.from_numpy(_pattern(values.numel())).to(values).view(values.shape)
-    return torch.where(values == 0, pattern.abs(), values * pattern).mul_(share)
-
-
-class _Nudging(TorchFunctionMode):
-    """Replaces each tensor that f captures, and that needs a gradient, by a nudged one."""
-
-    def __init__(self, share: float) -> None:
-        self._share = share
-        self._nudged: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.own: dict[int, torch.Tensor] = {}  # f's arguments, and what it has made of them
-
-    def _replaced(self, x: Any) -> Any:
-        if id(x) in self.own:
-            return x
-        if known := self._nudged.get(id(x)):
-            return known[1]
-        if type(x) in (list, tuple):
-            return type(x)(map(self._replaced, x))
-        if not isinstance(x, torch.Tensor) or not x.requires_grad:
-            return x
-        is_plain = x.layout is torch.strided and x.is_floating_point()
-        self._nudged[id(x)] = x, x.detach() + nudge(x, self._share) if is_plain else x
-        return self._nudged[id(x)][1]
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is torch.autograd.grad:
-            return func(*args, **(kwargs or {}))
-        named = {key: self._replaced(x) for key, x in kwargs.items()} if kwargs else {}
-        result = func(*map(self._replaced, args), **named)
-        for made in result if isinstance(result, tuple) else (result,):
-            self.own[id(made)] = made
-        return result
 
 
 def orders_at(order: Callable[..., Any], times: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -93,7 +43,7 @@ class Callbacks:
         self.seeds = torch.empty(0)  # the gradient of every value of f
 
     def prepare_nudged(self, share: float, samples: torch.Tensor | None) -> None:
-        self._nudging, self._nudged_samples = _Nudging(share), samples
+        self._nudging, self._nudged_samples = Nudging(share), samples
 
     def __call__(self, request: int, index: int) -> None:
         if request == Request.ORDERS:
@@ -176,21 +126,3 @@ def pull_back(
     with torch.enable_grad():
         total = (torch.stack(outputs) * torch.stack(gradients)).sum()
     return torch.autograd.grad(total, sources, retain_graph=True, materialize_grads=True)
-
-
-def refuse_random(evaluate: Callable[[], torch.Tensor], plan: Plan) -> torch.Tensor:
-    """evaluate(), unless it draws random numbers, on which no iteration converges."""
-    device = plan.problem.y0.device
-
-    def states() -> list[torch.Tensor]:
-        on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-        return [torch.get_rng_state(), *on_gpu]
-
-    before, value = states(), evaluate()
-    if not all(map(torch.equal, before, states())):
-        raise SolverError(
-            "f draws random numbers (dropout, say), so no implicit or adaptive method can "
-            "converge on it. Pass h for fixed explicit steps, or put the model in eval mode.",
-            plan.t0,
-        )
-    return value

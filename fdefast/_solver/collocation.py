@@ -22,8 +22,10 @@ from .._kernels.ops import is_transformed
 from .._kernels.program import Executable, Wanted
 from .._kernels.scheme import Steps
 from .._recording import Recorder
-from .callbacks import Callbacks, nudge, orders_at, refuse_random
+from .callbacks import Callbacks, orders_at
+from .errors import SolverError
 from .fixed_step import Progress, progress_bar
+from .nudging import nudge
 from .path import note_path
 from .plan import Control, Plan
 from .problem import Problem
@@ -60,14 +62,21 @@ def record(
     """f as a program, or why it must be called; and a value of f."""
     problem, recorder = plan.problem, Recorder()
     for index in (0, 1):
-        u = None if plan.samples is None else plan.samples[:, index]
-        time, point = float(problem.times[0, index]), y * (1 + index / 1024)
-        arguments = problem.arguments(time, point, u)
-        del point
+        arguments = _arguments(plan, index, y * (1 + index / 1024))
         value = problem.checked(recorder.call(f, arguments))
         if index == 0 and not recorder.needs_second_call():
             break
     return recorder.recorded(y), value
+
+
+def _arguments(plan: Plan, index: int, y: torch.Tensor) -> list[torch.Tensor]:
+    """Of f, at the output time of that index."""
+    u = None if plan.samples is None else plan.samples[:, index]
+    return plan.problem.arguments(float(plan.problem.times[0, index]), y, u)
+
+
+def _first_value(plan: Plan, y: torch.Tensor) -> torch.Tensor:
+    return plan.problem.checked(plan.problem.f(*_arguments(plan, 0, y)))
 
 
 def _way_to_f(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Tensor]:
@@ -88,17 +97,31 @@ def _way_to_f(plan: Plan, native: bool | None) -> tuple[Recorded | str, torch.Te
             refusal = "it is so large that torch's own kernels are faster"
         else:
             return recorded, value
-    u = None if plan.samples is None else plan.samples[:, 0]
-    arguments = problem.arguments(plan.t0, y0.clone(), u)
-    return refusal, refuse_random(lambda: problem.checked(problem.f(*arguments)), plan)
+    return refusal, _value_unless_random(plan)
+
+
+def _value_unless_random(plan: Plan) -> torch.Tensor:
+    """f's first value, unless it draws random numbers, on which no iteration converges."""
+    device = plan.problem.y0.device
+
+    def states() -> list[torch.Tensor]:
+        on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_gpu]
+
+    before, value = states(), _first_value(plan, plan.problem.y0.clone())
+    if not all(map(torch.equal, before, states())):
+        raise SolverError(
+            "f draws random numbers (dropout, say), so no implicit or adaptive method can "
+            "converge on it. Pass h for fixed explicit steps, or put the model in eval mode.",
+            plan.t0,
+        )
+    return value
 
 
 def _computes_in_float32(plan: Plan) -> bool:
     """Whether f's value at an irregular state has no digits beyond those of float32."""
-    problem = plan.problem
-    u = None if plan.samples is None else plan.samples[:, 0]
-    point = problem.y0 + nudge(problem.y0, 1e-3)
-    value = problem.checked(problem.f(*problem.arguments(plan.t0, point, u))).detach()
+    y0 = plan.problem.y0
+    value = _first_value(plan, y0 + nudge(y0, 1e-3)).detach()
     return bool(value.any()) and torch.equal(value, value.float().double())
 
 

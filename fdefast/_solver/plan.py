@@ -36,6 +36,10 @@ def _rounding(problem: Problem) -> float:
     return torch.finfo(torch.get_autocast_dtype(device) if narrowed else problem.dtype).eps
 
 
+def _or_wider(problem: Problem) -> str:
+    return "" if problem.dtype is torch.float64 else ", or solve in float64"
+
+
 def make_control(
     problem: Problem, rtol: Any, atol: Any, breakpoints: Any, max_step: Any
 ) -> Control:
@@ -53,10 +57,9 @@ def make_control(
         raise ValueError(f"rtol must be below 1, not {relative}")
     least = max(8 * eps, 1e-13)
     if relative < least and not absolute:
-        remedy = "" if problem.dtype is torch.float64 else ", or solve in float64"
         raise SolverError(
             f"rtol = {relative:.3g} cannot be met at the precision of f, whose rounding allows "
-            f"{least:.2g}. Raise rtol{remedy}.",
+            f"{least:.2g}. Raise rtol{_or_wider(problem)}.",
             float(problem.times[0, 0]),
         )
     jumps = np.zeros(0)
@@ -154,7 +157,7 @@ class Plan:
             if value is not None and not value.isfinite().all():
                 return ValueError(f"{name} must be finite")
         time = self.t0 + offset
-        wider = "" if self.problem.dtype is torch.float64 else ", or solve in float64"
+        wider = _or_wider(self.problem)
         causes = {
             Outcome.NOT_FINITE: "f or its gradient is not finite there. Look for a logarithm, "
             "root or quotient outside its domain, or an overflow.",
