@@ -12,6 +12,7 @@ from torch import nn
 
 import fdefast
 from fdefast import SolverError, solve
+from fdefast._kernels import native as kernels
 
 F32, F64 = torch.float32, torch.float64
 TIMES = torch.cat(
@@ -395,3 +396,12 @@ def test_a_variable_order_with_a_singular_start(rtol):
 def test_a_callable_that_is_constant_is_that_order(alpha, rate):
     y = solve(lambda t, y: -rate * y, TIMES, ones(), lambda t: alpha + 0 * t, native=True)
     assert_within(y, relaxation(alpha, rate), 1e-8)
+
+
+@pytest.mark.parametrize("isa", kernels.instruction_sets())
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 9])
+def test_the_trapezoid_rule_is_exact_for_a_ramp_in_any_number_of_steps(monkeypatch, isa, steps):
+    monkeypatch.setattr(kernels, "instruction_set", lambda: isa)
+    y0 = torch.zeros(1, dtype=F64)
+    y = solve(lambda t, y: t.clone(), [0, 1], y0, 0.6, 1 / steps, method="trapezoid")
+    assert y[0, -1, 0].item() == pytest.approx(1 / math.gamma(2.6), rel=1e-12)

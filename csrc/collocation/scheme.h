@@ -184,7 +184,8 @@ class Scheme {
     const Wide loss = math::expm1(greater(-2 * x, splat(-80.0)));
     Wide m[kMostStages + 1] = {-0.5 * loss * reciprocal}, ratios[kMostStages] = {}, ratio{};
     if (x[0] < kLarge) {
-      const int top = 8 + int(std::sqrt(s * s + 37 * lesser(x[kWide - 1], kLarge)));
+      // Half of the slow rates are negative.
+      const int top = 8 + int(std::sqrt(s * s + 37 * std::clamp(x[kWide - 1], 0.0, kLarge)));
       for (int k = top; k > 0; --k) {
         ratio = x / (double(2 * k + 1) + x * ratio);
         if (k < s) ratios[k] = ratio;
