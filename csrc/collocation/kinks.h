@@ -62,7 +62,10 @@ class Kinks {
   // step after step of one size, or that are never clear, come from noise.
   void note_objection(double h, bool is_clear) {
     if (is_clear && (h < objected_h_ / 4 || h > 4 * objected_h_)) objected_h_ = h, objections_ = 0;
-    if (++objections_ % 40 == 0) doubt_ *= 2;
+    // Above order 1 the growing kernel magnifies noise.
+    const Vector& orders = march_.scheme.orders;
+    objections_ += !is_clear && *std::max_element(orders.begin(), orders.end()) > 1 ? 3 : 1;
+    if (objections_ >= 40) doubt_ *= 2, objections_ = 0;
   }
 
   const March& march_;
