@@ -73,9 +73,6 @@ class March {
     return error(own, rtol(), defects.of_roughness(own, panel_, continues_));
   }
 
-  // Whether an attempt that fails is sure to be thrown away.
-  bool can_reject() const { return !at_floor_; }
-
   bool follows_singularity() const { return panel_.start == singular_at_; }
 
   // The solution's Track::order_slope on the current panel.
@@ -117,7 +114,7 @@ class March {
       const double end = left <= 1.001 * h ? stop->offset : t + lesser(h, left / 2);
       const bool arrives = end == stop->offset;
       const bool is_last = arrives && stop + 1 == plan.stops + plan.stop_count;
-      at_floor_ = h <= floor || left <= floor;
+      const bool at_floor = h <= floor || left <= floor;
       wish = rejected_h ? wish : h;
       if (arrives || left / 2 < h)
         h = end - t;  // otherwise unrounded, so that it can grow from the floor
@@ -127,10 +124,10 @@ class March {
 
       // At a jump in f the steps shrink to the rounding of time, and must then go on regardless.
       const bool must_pass =
-          at_floor_ && error < kInfinity && forced < kMostForced && (forced > 0 || !is_exploding());
+          at_floor && error < kInfinity && forced < kMostForced && (forced > 0 || !is_exploding());
       const bool stalls = ++attempts > kPatience && t - checked_at < 1e-3 * t;
       if (attempts > kPatience) attempts = 0, checked_at = t;
-      if (stalls || (error > 1 && at_floor_ && !must_pass)) {
+      if (stalls || (error > 1 && at_floor && !must_pass)) {
         relax(stalls ? kStalled : solver.saw_finite ? kCollapsed : kNotFinite, t);
         h = wish, forced = 0, rejected_h = 0;
         continue;
@@ -285,7 +282,7 @@ class March {
   bool continues_ = false;  // f has no known jump at the panel's start
   bool is_lenient_ = false, companion_objects_ = false, waits_for_companion_ = false;
   bool minds_noise_ = false, has_order_slopes_ = false;
-  bool companion_leads_ = false, at_floor_ = false;
+  bool companion_leads_ = false;
   double crawl_h_ = 0, watched_at_ = 0;
   int64_t watched_evaluations_ = 0;
   int crawl_steps_ = 0, strikes_ = 0;

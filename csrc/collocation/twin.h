@@ -24,8 +24,6 @@ class Twin final : public Companion {
   double attempt(const Panel& panel) override {
     if (!is_alive_) return 0;
     const double at_kinks = minds_kinks_ ? kinks_.error(panel) : 0;
-    kinks_lead_ = at_kinks > 1;
-    if (kinks_lead_ && march_.can_reject()) return at_kinks;
     point_ = march_.solver.point;
     value_ = march_.solver.value;
     moved_.resize(point_.size());
