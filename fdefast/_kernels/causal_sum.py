@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fdefast._kernels import ops
-from fdefast._kernels.native import launch
+from . import ops
+from .native import launch, processor
+from .tracking import is_tracked
 
 WIDEST_GRID = 1e100  # the span over the shortest step; the number of modes grows with its logarithm
 MOST_STEPS = 2**31 - 1
@@ -42,6 +43,11 @@ def _shape(x: Tensor, alpha: Tensor, dim: int, rule: int, adjoint: bool) -> list
     return shape
 
 
+def _is_short(steps: int, series: int, inner: int) -> bool:
+    """Whether the CPU is faster with a series to each lane, as in csrc/core/causal_short.h."""
+    return series >= 1024 and steps <= (_CHUNK if inner >= 16 else 12)
+
+
 def _compute(
     x: Tensor,
     alpha: Tensor,
@@ -57,7 +63,8 @@ def _compute(
     steps = x.shape[dim] - (adjoint or of_slopes)
     if steps == 0 or 0 in shape:
         return x.new_zeros(shape)
-    series = math.prod(shape[1:]) // shape[dim]
+    series, inner = math.prod(shape[1:]) // shape[dim], math.prod(shape[dim + 1 :])
+    short = _is_short(steps, series, inner) and not processor(x.device).on_gpu
     arguments: dict[str, Any] = {
         "x": x.contiguous(),
         "input_per_order": x.shape[0] > 1,
@@ -65,22 +72,23 @@ def _compute(
         "orders": shape[0],
         "series": series,
         "steps": steps,
-        "inner": math.prod(shape[dim + 1 :]),
+        "inner": inner,
+        "short": short,
         "h": h,
         "rule": Rule.RECTANGLE if of_slopes else rule,
         "of_slopes": of_slopes,
         "adjoint": adjoint,
         "slope": slope,
     }
-    if t is None:
+    if t is None and not short:
         kernel = "causal_sum"
         arguments |= launch("chunk_tables", x, **arguments)
-    elif steps <= _LARGEST_MATRIX and series >= 4 * steps:  # enough series to repay the matrix
+    elif t is None or (steps <= _LARGEST_MATRIX and series >= 4 * steps):  # which repay the matrix
         kernel = "causal_product"
         identity = torch.eye(steps, dtype=x.dtype, device=x.device)[None]
         sums = _compute(identity, alpha, t, h, span, 2, arguments["rule"], False, slope)[..., 1:]
         if of_slopes:
-            sums = (sums / t.diff()[:, None]).to(x.dtype)
+            sums = (sums / (h if t is None else t.diff()[:, None])).to(x.dtype)
         padding = (0, -steps % _CHUNK) * 2
         arguments["matrix"] = pad(sums.mT.flip(1, 2) if adjoint else sums, padding).contiguous()
     else:
@@ -130,11 +138,7 @@ class _Map:
         return _Map(self.h, self.span, self.dim, self.rule, self.adjoint, True)
 
     def __call__(self, x: Tensor, alpha: Tensor, t: Tensor | None) -> Tensor:
-        # A Function costs as much as a short sum, so it is skipped where nothing can be tracked.
-        tracked = (
-            torch.is_grad_enabled() and (x.requires_grad or alpha.requires_grad)
-        ) or ops.is_transformed()
-        return (_CausalSum.apply if tracked else _CausalSum.forward)(x, alpha, t, self)
+        return (_CausalSum.apply if is_tracked(x, alpha) else _CausalSum.forward)(x, alpha, t, self)
 
 
 def _dots(a: Tensor, b: Tensor) -> Tensor:
