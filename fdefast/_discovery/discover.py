@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._learning.data import Array, float_array, read_alpha_bounds, read_data
+from .._learning.threads import one_blas_thread
 from .fields.discover import discover_field
 from .network import ACTIVATIONS
 from .ode import discover_curves
@@ -20,6 +21,7 @@ from .terms import Library, Term
 _LOWEST_ORDER = 0.05
 
 
+@one_blas_thread()
 def discover(
     t: Any,
     y: Any,

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .._learning.data import Array, float_array
+from .._learning.threads import one_blas_thread
 
 Support = tuple[int, ...]
 
@@ -108,6 +109,7 @@ def number(value: float) -> str:
     return f"{value:.3f}" if value == 0 or 0.1 <= abs(value) < 1e4 else f"{value:.3e}"
 
 
+@one_blas_thread()
 def stridge(
     library: Any,
     target: Any,

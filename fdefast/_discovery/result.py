@@ -14,6 +14,7 @@ import numpy as np
 
 from .._learning.data import Array
 from .._learning.figures import new_figure
+from .._learning.threads import one_blas_thread
 from .equation import Equation, Model
 from .terms import Library, Term
 
@@ -95,10 +96,12 @@ class Discovery:
             )
         return "\n".join(lines)
 
+    @one_blas_thread()
     def simulate(self, t: Any = None, *, candidate: int = 0, **options: Any) -> Array:
         """A candidate's solution at the times `t` (default: the data's), laid out as the data."""
         return self.setting.simulate(self._model(candidate), self.library, t, **options)
 
+    @one_blas_thread()
     def plot(self, path: str | os.PathLike[str] | None = None, *, candidate: int = 0) -> Any:
         """A Matplotlib figure of the data against a candidate, saved if `path` is given."""
 

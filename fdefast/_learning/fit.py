@@ -15,6 +15,7 @@ from .data import Array, Data, float_array, read_alpha_bounds, read_data
 from .fit_result import FitResult
 from .least_squares import correlation_length
 from .simulation import Fitted, Simulation, Unknowns
+from .threads import one_blas_thread
 
 _RTOL = 1e-8
 _EXACT = 1e-6  # of each state's spread
@@ -23,6 +24,7 @@ _RESERVED = ("alpha", "y0", "dy0")
 _Bounds = tuple[Unknowns, Unknowns]
 
 
+@one_blas_thread()
 def fit(
     f: Callable[..., torch.Tensor],
     t: Any,

@@ -13,6 +13,7 @@ from .data import LOWEST_ORDER, Array, Data, read_alpha_bounds, read_data
 from .order_estimate import OrderEstimate
 from .order_models import SMOOTH, Fitter, Normalisation, noise_profile, roughness
 from .order_search import NEXT_TO_NOTHING, Search
+from .threads import one_blas_thread
 
 MOST_STATES, FEWEST_SAMPLES = 4, 8
 _MOST_TRAJECTORIES, _MOST_CUTS = 12, 3
@@ -50,6 +51,7 @@ def estimate_order(
     return order_of(data, read_alpha_bounds(alpha_bounds), shared)
 
 
+@one_blas_thread()
 def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True) -> OrderEstimate:
     """`estimate_order` on data that have been read."""
     if data.dim > MOST_STATES:

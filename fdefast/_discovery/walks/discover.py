@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._learning.data import Array, float_array
+from ..._learning.threads import one_blas_thread
 from ..._solver.errors import SolverError
 from ..equation import Equation, Model, span_intervals
 from ..options import Options, one_number, read_method
@@ -24,6 +25,7 @@ _FALSE_ALARMS = 1e-5  # of each test
 _RESTING = 0.05  # the share of steps of exactly 0 from which a particle is taken to wait
 
 
+@one_blas_thread()
 def discover_walk(
     path: Any, dt: float = 1.0, *, method: str | None = None, seed: int = 0
 ) -> Discovery:
