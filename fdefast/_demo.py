@@ -10,7 +10,7 @@ from ._learning.mlp import MLP
 from ._learning.model import NeuralFDE
 from ._learning.training import train
 from ._solver.path import last_path
-from .datasets import CaseStudy, case_study
+from .datasets.case_studies import CaseStudy, case_study
 
 _ORDER, _NOISE = 0.6, 0.03
 

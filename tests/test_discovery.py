@@ -159,7 +159,7 @@ def test_where_nothing_can_be_learnt_no_equation_is_printed(y):
     ("options", "message"),
     [
         ({"t": T[:4], "y": T[:4]}, "at least 8"),
-        ({"method": "best"}, "refit, surrogate"),
+        ({"method": "best"}, "'refit', 'surrogate'"),
         ({"library": ["w"]}, "uses 'w'"),
         ({"library": ["u.size"]}, "cannot read"),
         ({"library": ["log(-u)"]}, "not finite"),

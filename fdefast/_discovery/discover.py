@@ -2,18 +2,28 @@
 
 import dataclasses
 import keyword
-import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._learning.data import Array, float_array, read_alpha_bounds, read_data
+from .._learning.arguments import (
+    Array,
+    float_array,
+    not_negative,
+    one_number,
+    one_of,
+    read_alpha_bounds,
+    whole_number,
+)
+from .._learning.data import read_data, read_names
 from .._learning.threads import one_blas_thread
+from .curves.discover import discover_curves
+from .fields.data import read_field
 from .fields.discover import discover_field
 from .network import ACTIVATIONS
-from .ode import discover_curves
-from .options import Options, one_number, read_field, read_method
+from .options import Options, read_method
 from .result import Discovery
 from .surrogate import surrogate_curves, surrogate_field
 from .terms import Library, Term
@@ -68,8 +78,7 @@ def discover(
     """
     method = read_method(method)
     tuning = _tuning(method, penalty, activation)
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}")
+    seed = whole_number("seed", seed)
     lowest, highest = read_alpha_bounds(alpha_bounds)
     in_time = _bounds("alpha", alpha, (max(lowest, min(_LOWEST_ORDER, highest / 2)), highest))
     if method == "surrogate" and in_time[0] < in_time[1] and in_time[1] > 1:
@@ -81,17 +90,12 @@ def discover(
         if not terms:
             raise ValueError("library holds no term")
         terms.require(known)
-        return Options(
-            terms, in_time, in_space, _noise(noise, states), int(seed), progress, **tuning
-        )
+        return Options(terms, in_time, in_space, _noise(noise, states), seed, progress, **tuning)
 
     if x is not None:
         if inputs is not None:
             raise ValueError("inputs are for ODEs: a field, given by x, takes none")
-        given = ["u"] if names is None else [names] if isinstance(names, str) else list(names)
-        if len(given) != 1:
-            raise ValueError(f"names must be one string for a field, not {names!r}")
-        (u,) = _variables(given)
+        (u,) = _variables(read_names("u" if names is None else names, 1))
         field = read_field(t, x, y, period, t0, y0, u)
         known = [u, f"{u}_x", f"{u}_xx", f"{u}_xxx", f"{u}_xxxx", f"D_x^beta {u}", f"D_-x^beta {u}"]
         chosen = options(Library.pde(u), known, 1)
@@ -114,11 +118,10 @@ def discover(
 def _tuning(method: str, penalty: Any, activation: Any) -> dict[str, Any]:
     if method != "surrogate" and (penalty is not None or activation is not None):
         raise ValueError('penalty and activation are only for method="surrogate"')
-    if activation not in (None, *ACTIVATIONS):
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
-    if penalty is not None and one_number("penalty", penalty) < 0:
-        raise ValueError(f"penalty must not be negative, not {penalty}")
-    return {"activation": activation} | ({} if penalty is None else {"penalty": float(penalty)})
+    tuning = {} if penalty is None else {"penalty": not_negative("penalty", penalty)}
+    if activation is not None:
+        tuning["activation"] = one_of("activation", activation, ACTIVATIONS)
+    return tuning
 
 
 def _bounds(name: str, order: Any, free: tuple[float, float]) -> tuple[float, float]:
@@ -141,15 +144,17 @@ def _noise(noise: Any, states: int) -> Array | None:
 
 def _variables(names: Sequence[str]) -> tuple[str, ...]:
     """Names as formulas can hold them: "Temp (C)" becomes Temp_C."""
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"names must be strings, not {names!r}")
-    made = [re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_") for name in names]
-    made = [
-        given if given.isidentifier() else name for given, name in zip(names, made, strict=True)
-    ]
-    made = [
-        name if name.isidentifier() and not keyword.iskeyword(name) else f"u{name}" for name in made
-    ]
+    made = [_identifier(unicodedata.normalize("NFKC", name)) for name in names]  # as `ast` does
     if len(set(made)) < len(made) or {"t", "alpha", "beta"} & set(made):
-        raise ValueError(f"names must differ, and t, alpha and beta are taken; got {tuple(names)}")
+        raise ValueError(
+            f"the states' and inputs' names must differ, and t, alpha and beta are taken, but they "
+            f"are {tuple(names)}: rename the columns, or give names="
+        )
     return tuple(made)
+
+
+def _identifier(name: str) -> str:
+    if not name.isidentifier():
+        letters = "".join(each if f"_{each}".isidentifier() else " " for each in name)
+        name = "_".join(letters.split())
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"u{name}"

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._learning.data import Array
-from .regression import number, spell
+from .._learning.arguments import Array
+from .spelling import number, spell
 
 Interval = tuple[float, float]
+PLAUSIBLE = 6.0  # BIC units above the best model, up to which another is a candidate
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._learning.data import Array
+from .._learning.arguments import Array
+from .curves.residuals import noise_profile
 from .options import Tick
-from .residuals import noise_profile
 
 ACTIVATIONS = ("tanh", "gaussian")
 _STEPS, _PATIENCE, _MOST_SAMPLES = 160, 40, 6000

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._learning.data import Array
+from .._learning.arguments import Array
 
 
 def search_orders(

@@ -1,16 +1,16 @@
 """Sequentially thresholded ridge regression (STRidge; Rudy, Brunton, Proctor and Kutz, 2017)."""
 
 import math
-import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._learning.data import Array, float_array
+from .._learning.arguments import Array, finite_array, not_negative
 from .._learning.threads import one_blas_thread
+from .spelling import spell
 
 Support = tuple[int, ...]
 
@@ -95,20 +95,6 @@ def independent_columns(
     return kept, sentences
 
 
-def spell(terms: Mapping[str, float]) -> str:
-    """A sum of terms as text."""
-    parts = []
-    for name, value in terms.items():
-        is_sum = re.search(r"\+|(?<![_^*/e])-", re.sub(r"\([^()]*\)", "", name))
-        factor = "" if name == "1" else f" ({name})" if is_sum else f" {name}"
-        parts.append(number(value) + factor)
-    return " + ".join(parts).replace("+ -", "- ") or "0"
-
-
-def number(value: float) -> str:
-    return f"{value:.3f}" if value == 0 or 0.1 <= abs(value) < 1e4 else f"{value:.3e}"
-
-
 @one_blas_thread()
 def stridge(
     library: Any,
@@ -135,14 +121,14 @@ def stridge(
         `(terms,)` or `(terms, targets)`: a tensor if `library` is one, else a NumPy array. A column
         that depends on earlier ones gets 0, and a warning names the dependence.
     """
-    columns, targets = _finite(library, "library"), _finite(target, "target")
+    columns, targets = finite_array("library", library), finite_array("target", target)
     if columns.ndim != 2 or not columns.size:
         raise ValueError(f"library must be (rows, terms), not {columns.shape}")
     if targets.ndim not in (1, 2) or len(targets) != len(columns):
         raise ValueError(f"target must have library's {len(columns)} rows, not {targets.shape}")
     for name, value in {"penalty": penalty, "ridge": ridge, "threshold": threshold}.items():
-        if value is not None and not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be finite and not negative, not {value}")
+        if value is not None:
+            not_negative(name, value)
     kept = list(range(columns.shape[1]))
     if len(columns) > len(kept):
         names = getattr(library, "columns", [f"column {index}" for index in kept])
@@ -178,10 +164,3 @@ def triangle(matrix: Array) -> Array:
 def _column_norms(matrix: Array) -> Array:
     norms = np.linalg.norm(matrix, axis=0)
     return np.where(norms > 0, norms, 1.0)
-
-
-def _finite(values: Any, name: str) -> Array:
-    array = float_array(name, values)
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name} holds NaN or infinity")
-    return array

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._learning.data import Array
+from .._learning.arguments import Array
 from .._learning.figures import new_figure
 from .._learning.threads import one_blas_thread
 from .equation import Equation, Model

@@ -9,18 +9,20 @@ import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
-from .._learning.data import Array, Data
+from .._learning.arguments import Array
+from .._learning.data import Data
 from .._operators.functions import caputo
 from .._solver.errors import SolverError
 from ..spectral import weyl
-from .curves import Curves
+from .curves.discover import why_nothing_to_learn
+from .curves.setting import Curves
 from .equation import Equation, Model
+from .fields.data import FieldData
 from .fields.refit import edge_basis
 from .fields.setting import FieldSetting
 from .fields.space import make_space
 from .network import Network
-from .ode import why_nothing_to_learn
-from .options import FieldData, Options
+from .options import Options
 from .orders import search_orders
 from .regression import Regression
 from .result import Discovery, Setting

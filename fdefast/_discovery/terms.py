@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._learning.arguments import whole_number
+
 _FUNCTIONS = ("sin", "cos", "tan", "tanh", "exp", "log", "sqrt", "abs")
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -89,8 +91,7 @@ class Library(tuple[Term, ...]):
     @classmethod
     def polynomial(cls, variables: Sequence[str] = ("u",), degree: int = 2) -> "Library":
         """Every monomial in the variables up to a total degree, the constant included."""
-        if not isinstance(degree, int) or degree < 0:
-            raise ValueError(f"degree must be a whole number from 0 up, not {degree!r}")
+        degree = whole_number("degree", degree)
         variables = [variables] if isinstance(variables, str) else variables
         return cls(
             monomial({name: factors.count(name) for name in factors})

@@ -1,16 +1,13 @@
 """Checks users' measurements, once, and holds them in the form that learning trusts."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
-LOWEST_ORDER = 0.02  # stands in for a bound of 0, where there is no equation left
+from .arguments import Array, finite_array, float_array, read_t0, require_increasing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -122,33 +119,12 @@ def read_data(
         row, state = np.argwhere(seen == 0)[0]
         raise ValueError(f"y has no value of state {state} in trajectory {row}")
     forcing = None if inputs is None else read_inputs(inputs, times)
-    state_names = _names(y, dim, "u") if names is None else _checked_names(names, dim)
+    state_names = _names(y, dim, "u") if names is None else read_names(names, dim)
     input_names = () if forcing is None else _names(inputs, forcing.shape[2], "v")
-    if len({*state_names, *input_names}) < dim + len(input_names):
-        raise ValueError(f"names must differ, but they are {state_names + input_names}")
     start = None if y0 is None else read_start(y0, batch, dim)
     states.flags.writeable = False
-    origin = _origin(t0, float(times.min()))
+    origin = read_t0(t0, float(times.min()))
     return Data(times, states, forcing, origin, start, state_names, input_names, values.ndim)
-
-
-def float_array(name: str, value: Any) -> Array:
-    """A float64 copy, with NaN for whatever pandas or a masked array calls missing."""
-    if isinstance(value, torch.Tensor):
-        value = (value.double() if value.is_floating_point() else value).numpy(force=True)
-    try:
-        kinds = np.asarray(value).dtype.kind
-        if kinds in "mM":
-            raise TypeError("give dates and durations as numbers, in a unit of your choice")
-        if kinds not in "fiubO":
-            raise TypeError(f"its type is {np.asarray(value).dtype}")
-        if hasattr(value, "to_numpy") and kinds == "O":
-            value = value.astype("Float64").to_numpy(np.float64, na_value=np.nan)
-        if np.ma.isMaskedArray(value):
-            value = np.ma.filled(value.astype(np.float64), np.nan)
-        return np.array(value, dtype=np.float64, order="C")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
 
 
 def read_times(t: Any, batch: int) -> Array:
@@ -163,12 +139,7 @@ def read_times(t: Any, batch: int) -> Array:
     times = np.atleast_2d(times)
     if not np.isfinite(times).all():
         raise ValueError("t must be finite: drop the samples that have no time")
-    if (backward := np.argwhere(np.diff(times) <= 0)).size:
-        row, at = backward[0]
-        raise ValueError(
-            f"t must be strictly increasing, but {times[row, at + 1]} follows {times[row, at]} "
-            f"at index {at + 1}: sort the samples, and average those that share a time"
-        )
+    require_increasing("t", times)
     return np.broadcast_to(times, (batch, times.shape[1]))
 
 
@@ -189,28 +160,14 @@ def read_inputs(inputs: Any, times: Array) -> Array:
     return np.broadcast_to(samples, (*times.shape, samples.shape[2]))
 
 
-def read_start(y0: Any, batch: int, dim: int) -> Array:
-    """`y0` as (batch, dim)."""
-    start = float_array("y0", y0)
+def read_start(value: Any, batch: int, dim: int, name: str = "y0") -> Array:
+    """A value for each state of each trajectory, as (batch, dim)."""
+    start = finite_array(name, value)
     if dim == 1 and start.shape == (batch,):
         start = start[:, None]
     if start.shape not in ((), (1,), (dim,), (1, dim), (batch, dim)):
-        raise ValueError(f"y0 must be ({dim},) or ({batch}, {dim}), not shape {start.shape}")
-    if not np.isfinite(start).all():
-        raise ValueError("y0 must be finite")
+        raise ValueError(f"{name} must be ({dim},) or ({batch}, {dim}), not shape {start.shape}")
     return np.broadcast_to(start, (batch, dim))
-
-
-def read_alpha_bounds(bounds: Any) -> tuple[float, float]:
-    """The range of a learnt order. A lower bound of 0 stands for "anything positive"."""
-    pair = float_array("alpha_bounds", bounds)
-    if pair.shape != (2,) or not 0 <= pair[0] < pair[1] <= 2:
-        raise ValueError(
-            f"alpha_bounds must be (low, high) with 0 <= low < high <= 2, not {bounds}"
-        )
-    if pair[1] <= LOWEST_ORDER:
-        raise ValueError(f"alpha_bounds must reach above {LOWEST_ORDER}, not {bounds}")
-    return float(pair[0]), float(pair[1])
 
 
 def _with_three_axes(name: str, values: Array) -> Array:
@@ -221,19 +178,6 @@ def _with_three_axes(name: str, values: Array) -> Array:
     return values if values.ndim == 3 else values.reshape(1, len(values), -1)
 
 
-def _origin(t0: Any, first: float) -> float:
-    if t0 is None:
-        return first
-    origin = float_array("t0", t0)
-    # A t0 that is the first sample, but for float32's rounding, is that sample.
-    if origin.size == 1 and math.isfinite(origin.item()):
-        if origin.item() != first and np.float32(origin.item()) == first:
-            return first
-        if origin.item() <= first:
-            return origin.item()
-    raise ValueError(f"t0 must be one number, at or before the first time {first}, not {t0}")
-
-
 def _names(table: Any, count: int, letter: str) -> tuple[str, ...]:
     labels = list(getattr(table, "columns", [getattr(table, "name", None)]))
     if len(labels) == count and all(isinstance(label, str) and label.strip() for label in labels):
@@ -241,8 +185,8 @@ def _names(table: Any, count: int, letter: str) -> tuple[str, ...]:
     return (letter,) if count == 1 else tuple(f"{letter}{index}" for index in range(count))
 
 
-def _checked_names(names: Sequence[str], count: int) -> tuple[str, ...]:
-    given = (names,) if isinstance(names, str) else tuple(names)
+def read_names(names: Sequence[str], count: int) -> tuple[str, ...]:
+    given = (names,) if isinstance(names, str) else tuple(names) if np.iterable(names) else ()
     if len(given) != count or not all(isinstance(name, str) and name for name in given):
-        raise ValueError(f"names must be {count} strings, one for each state, not {names!r}")
+        raise ValueError(f"names must be one string for each state, {count} in all, not {names!r}")
     return given

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from .._solver.errors import SolverError
-from .data import Array, Data, float_array, read_alpha_bounds, read_data
+from .arguments import Array, finite_array, float_array, read_alpha_bounds, whole_number
+from .data import Data, read_data
 from .fit_result import FitResult
 from .least_squares import correlation_length
 from .simulation import Fitted, Simulation, Unknowns
@@ -63,8 +64,7 @@ def fit(
     """
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}")
-    if not isinstance(max_evaluations, int) or max_evaluations < 1:
-        raise ValueError(f"max_evaluations must be a positive integer, not {max_evaluations!r}")
+    max_evaluations = whole_number("max_evaluations", max_evaluations, 1)
     data = read_data(t, y, inputs=inputs, t0=t0, y0=y0)
     model = _Model(f, {} if params is None else params)
     held = {fixed} if isinstance(fixed, str) else set(fixed)
@@ -95,12 +95,9 @@ class _Model:
             raise TypeError(
                 f"params must be a dict of starting values, not {type(params).__name__}"
             )
-        values = {name: float_array(f"params[{name!r}]", x) for name, x in params.items()}
-        for name, value in values.items():
-            if name in _RESERVED:
-                raise ValueError(f"params cannot be called any of {_RESERVED}: rename {name!r}")
-            if not np.isfinite(value).all():
-                raise ValueError(f"params[{name!r}] must be finite")
+        values = {name: finite_array(f"params[{name!r}]", x) for name, x in params.items()}
+        if taken := [name for name in values if name in _RESERVED]:
+            raise ValueError(f"params cannot be called any of {_RESERVED}: rename {taken[0]!r}")
         self._f, self.shapes = f, {name: value.shape for name, value in values.items()}
         self.start = np.concatenate([np.zeros(0), *(value.ravel() for value in values.values())])
 

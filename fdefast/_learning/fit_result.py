@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from .._solver.solve import solve
-from .data import Array, Data, float_array, read_inputs, read_start, read_times
+from .arguments import Array, float_array
+from .data import Data, read_inputs, read_start, read_times
 from .figures import new_figure
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._solver.errors import SolverError
-from .data import Array
+from .arguments import Array
 
 Evaluate = Callable[[Array], tuple[Array, Array]]
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .arguments import one_of, whole_number
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "tanh": torch.tanh,
@@ -46,8 +48,7 @@ class MLP(nn.Module):
         sizes = list(widths) if isinstance(widths, Sequence) else []
         if len(sizes) < 2 or not all(isinstance(n, numbers.Integral) and n > 0 for n in sizes):
             raise ValueError(f"widths must list two or more positive integers, not {widths!r}")
-        if not isinstance(inputs, int) or inputs < 0:
-            raise ValueError(f"inputs must be a number of channels, not {inputs!r}")
+        inputs = whole_number("inputs", inputs)
         self.activations = _activation_names(activation, len(sizes) - 2)
         self.time, self.inputs = bool(time), inputs
         if sizes[0] != sizes[-1] + self.time + inputs:
@@ -84,8 +85,7 @@ def _activation_names(activation: str | Sequence[str], count: int) -> tuple[str,
     listed = isinstance(activation, Sequence) and not isinstance(activation, str)
     names = tuple(activation) if listed else (activation,)
     for name in names:
-        if not isinstance(name, str) or name not in _ACTIVATIONS:
-            raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {name!r}")
+        one_of("activation", name, _ACTIVATIONS)
     if listed and len(names) != count:
         raise ValueError(
             f"activation must name one function for each of the {count} hidden layers, "

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._solver.solve import solve
-from .data import float_array, read_alpha_bounds
+from .arguments import float_array, read_alpha_bounds
 
 STEP_OPTIONS = ("method", "h", "rtol", "atol", "breakpoints", "max_step")
 _OPTIONS = (*STEP_OPTIONS, "native", "dtype", "progress")

@@ -14,7 +14,8 @@ from .._kernels.scheme import Steps
 from .._solver.errors import SolverError
 from .._solver.fixed_step import STAGES, states_on_grid
 from .._solver.problem import Problem, make_problem
-from .data import Array, Data
+from .arguments import Array
+from .data import Data
 from .model import STEP_OPTIONS, NeuralFDE
 from .workers import Workers
 

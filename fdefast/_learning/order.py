@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .data import LOWEST_ORDER, Array, Data, read_alpha_bounds, read_data
+from .arguments import LOWEST_ORDER, Array, read_alpha_bounds
+from .data import Data, read_data
 from .order_estimate import OrderEstimate
 from .order_models import SMOOTH, Fitter, Normalisation, noise_profile, roughness
 from .order_search import NEXT_TO_NOTHING, Search

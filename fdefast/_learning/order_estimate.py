@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .data import Array, Data
+from .arguments import Array
+from .data import Data
 from .figures import new_figure
 
 if TYPE_CHECKING:

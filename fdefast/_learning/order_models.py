@@ -10,7 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import sampled
 from .._solver.errors import SolverError
-from .data import LOWEST_ORDER, Array, Data
+from .arguments import LOWEST_ORDER, Array
+from .data import Data
 from .least_squares import correlation_length
 from .polynomial import Polynomial, monomials
 from .simulation import Fitted, Simulation, Unknowns

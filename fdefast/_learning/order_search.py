@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .data import Array
+from .arguments import Array
 from .order_models import SMOOTH, Candidate, Degrees, Fitter, misfit_of
 
 _HIGHEST = Degrees(states=10, time=14, drift=4, inputs=3)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from .data import Array
+from .arguments import Array
 
 
 def monomials(variables: Array, exponents: ArrayLike) -> Array:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._solver.sensitivity import MakeF, Sensitivity, Trajectory
-from .data import LOWEST_ORDER, Array, Data
+from .arguments import LOWEST_ORDER, Array
+from .data import Data
 from .least_squares import Solution, least_squares
 
 _MOST_JACOBIAN_ENTRIES = 10**8

@@ -14,12 +14,14 @@ from torch.optim import Optimizer
 from .._arguments import positive_number
 from .._solver.errors import SolverError
 from .adam import Adam
-from .data import Array, Data, float_array, read_data
+from .arguments import Array, float_array, one_of, whole_number
+from .data import Data, read_data, read_start
 from .history import History, format_order
 from .loop import Loop, Settings
 from .model import NeuralFDE
 from .objective import Objective
-from .order import OrderEstimate, order_of
+from .order import order_of
+from .order_estimate import OrderEstimate
 from .workers import Workers
 
 STRATEGIES = ("identify", "joint", "clip", "pretrain")
@@ -77,10 +79,7 @@ def train(
         SolverError: The model cannot be solved even before the first step.
     """
     fde = _unwrapped(model)
-    if strategy not in STRATEGIES:
-        raise ValueError(f"strategy must be one of {list(STRATEGIES)}, not {strategy!r}")
-    if not isinstance(epochs, numbers.Integral) or epochs < 0:
-        raise ValueError(f"epochs must be a whole number, not {epochs!r}")
+    strategy, epochs = one_of("strategy", strategy, STRATEGIES), whole_number("epochs", epochs)
     lr, clip = positive_number("lr", lr), positive_number("clip", clip)
     if not isinstance(threshold, numbers.Real) or math.isnan(threshold):
         raise ValueError(f"threshold must be a number, not {threshold!r}")
@@ -213,11 +212,4 @@ def _initial_slopes(dy0: Any, data: Data, model: NeuralFDE) -> Array | None:
             )
         if dy0 is None and order.requires_grad and model.alpha_bounds[1] > 1:
             raise ValueError("alpha_bounds let the order exceed 1, which needs the slope dy0")
-    if dy0 is None:
-        return None
-    slopes = float_array("dy0", dy0)
-    if slopes.shape not in ((), (1,), (data.dim,), (data.batch, data.dim)):
-        raise ValueError(
-            f"dy0 must be ({data.dim},) or ({data.batch}, {data.dim}), not shape {slopes.shape}"
-        )
-    return np.broadcast_to(slopes, (data.batch, data.dim))
+    return None if dy0 is None else read_start(dy0, data.batch, data.dim, "dy0")

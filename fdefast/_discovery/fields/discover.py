@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..equation import Equation, Interval, Model, span_intervals
-from ..options import FieldData, Options
-from ..regression import spell
+from ..options import Options
 from ..result import Discovery
+from ..spelling import spell
+from .data import FieldData
 from .forms import STATIC, Family
 from .proposals import propose
 from .refit import Fit

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..options import Options
 from ..regression import Support
 from ..terms import Library

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.polynomial import legendre
 from numpy.typing import NDArray
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from .space import legendre_integrals
 
 STAGES = 4

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.polynomial import legendre
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..regression import Regression, Support
 from .forms import MOST_TERMS, Family, Form, Guess, grid
 from .mesh import Mesh

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..._learning.least_squares import least_squares
 from ..._solver.errors import SolverError
 from .forms import Family, Guess

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._learning.data import Array
-from ..options import FieldData
+from ..._learning.arguments import Array
+from .data import FieldData
 
 # Of the field's standard deviation. Smaller effects may be a solver's error, ours or the data's.
 PRECISION = 2e-4
@@ -35,8 +35,6 @@ class Samples:
         if field.y0 is not None:
             known = np.full_like(field.x, field.t0), field.x, field.y0, np.ones(len(field.x), bool)
             t, x, u, exact = map(np.append, known, (t, x, u, exact))
-        if min(len(np.unique(t)), len(np.unique(x))) < 5:
-            raise ValueError("y needs values at 5 times and 5 places or more to discover a field")
         order, span = np.lexsort((x, t)), float(t.max() - field.t0)
         t = (t[order] - field.t0) / span
         return cls(t, x[order], u[order], exact[order], span, field.period, field.name)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..._solver.errors import SolverError
-from ..refit import PLAUSIBLE
+from ..equation import PLAUSIBLE
 from .forms import STATIC, Family, Form, Guess, Range
 from .refit import Fit, Refitter, Resolution
 from .samples import Noise, Samples

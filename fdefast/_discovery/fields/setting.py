@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._learning.data import Array, float_array
+from ..._learning.arguments import Array, float_array, read_axis
 from ..._solver.errors import SolverError
 from ..equation import Model
-from ..options import FieldData, read_axis
 from ..result import Setting
 from ..terms import Library
+from .data import FieldData
 from .mesh import Mesh
 from .refit import edge_basis
 from .simulator import Dynamics, Edges, Simulation

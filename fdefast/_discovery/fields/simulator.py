@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..._solver.errors import SolverError
 from ..terms import Library
 from .mesh import STAGES, Mesh

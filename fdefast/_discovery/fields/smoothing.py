@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from .samples import Samples
 
 _MOST_COEFFICIENTS = 6000

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.polynomial import legendre
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 
 
 def derivative_orders(name: str) -> dict[str, int]:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..equation import Equation
-from ..options import FieldData, Options
+from ..fields.data import FieldData
+from ..options import Options
 from ..surrogate import field_equation
 from .fitting import width
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._learning.data import Array, float_array
+from ..._arguments import positive_number
+from ..._learning.arguments import Array, float_array, whole_number
 from ..._learning.threads import one_blas_thread
 from ..._solver.errors import SolverError
-from ..equation import Equation, Model, span_intervals
-from ..options import Options, one_number, read_method
-from ..refit import PLAUSIBLE
+from ..equation import PLAUSIBLE, Equation, Model, span_intervals
+from ..options import Options, read_method
 from ..result import Discovery
 from ..terms import Library
 from .densities import density_equation
@@ -45,9 +45,7 @@ def discover_walk(
         The result. Its `simulate(t, tracks=, seed=)` samples new paths, and `simulate(t, x=)`
         gives their density.
     """
-    if (dt := one_number("dt", dt)) <= 0:
-        raise ValueError(f"dt must be positive, not {dt}")
-    method = read_method(method)
+    dt, method, seed = positive_number("dt", dt), read_method(method), whole_number("seed", seed)
     setting, library = WalkSetting(_read_tracks(path), dt), Library(TERMS)
     tracks = np.atleast_2d(setting.path)
     steps = _moves(tracks, 1)

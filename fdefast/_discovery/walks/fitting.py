@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..._learning.least_squares import Solution, least_squares
 from .law import Law
 

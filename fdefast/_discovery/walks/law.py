@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..._operators.mittag_leffler import mittag_leffler
 from ..._solver.errors import SolverError
 from ..equation import Equation

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array, read_axis, whole_number
 from ..equation import Model
-from ..options import read_axis
 from ..result import Setting
 from ..terms import Library
 from .law import Law
@@ -45,9 +44,9 @@ class WalkSetting(Setting, kind="walk"):
         times = on_data if t is None else read_axis("t", t)
         if (np.diff(times, prepend=0.0) < 0).any():
             raise ValueError("t must rise from 0 or later")
-        if tracks is not None and not (isinstance(tracks, int | np.integer) and tracks > 0):
-            raise ValueError(f"tracks must be a positive whole number, not {tracks!r}")
-        count = tracks or len(np.atleast_2d(self.path))
+        count = (
+            len(np.atleast_2d(self.path)) if tracks is None else whole_number("tracks", tracks, 1)
+        )
         paths = law.sample(times, count, np.random.default_rng(seed))
         return paths[0] if tracks is None and self.path.ndim == 1 else paths
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .. import sampled
-from .._learning.data import Array
-from .orders import search_orders
-from .regression import Regression, Support
+from ... import sampled
+from ..._learning.arguments import Array
+from ..orders import search_orders
+from ..regression import Regression, Support
 from .scaled import Scaled
 
 _WINDOWS, _MOST_SAMPLES = 100, 1200

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from .._learning.data import Array
-from .equation import Equation, Interval, Model
-from .refit import PLAUSIBLE, Fit, Form, Search
-from .regression import independent_columns
+from ..._learning.arguments import Array
+from ..equation import PLAUSIBLE, Equation, Interval, Model
+from ..regression import independent_columns
+from ..terms import monomial
 from .scaled import Scaled
-from .terms import monomial
+from .search import Fit, Form, Search
 
 
 def describe(search: Search, fits: list[Fit]) -> list[Model]:

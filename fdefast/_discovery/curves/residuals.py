@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._learning.data import Array
-from .regression import triangle
+from ..._learning.arguments import Array
+from ..regression import triangle
 
 _FALSE_ALARMS = 2e-4  # for each band of frequencies
 _LEAST_EXCESS = 0.05  # a misfit below this share of the noise's variance does not count

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._learning.data import Array
+from .._learning.arguments import Array, not_negative
 from .._operators.mittag_leffler import mittag_leffler
 from .._solver.solve import solve
 
@@ -46,7 +46,7 @@ def advection_diffusion(
     decay = mittag_leffler((diffusion * ik**beta - velocity * ik) * t[:, None] ** alpha, alpha)
     u = np.fft.irfft(np.fft.rfft(_hump()) * decay)
     random = np.random.default_rng(seed)
-    u = u * (1 + _checked(noise) * random.uniform(-1, 1, u.shape))
+    u = u * (1 + not_negative("noise", noise) * random.uniform(-1, 1, u.shape))
     return _subsample(Field(t, x, u, _PERIOD), samples, random)
 
 
@@ -140,15 +140,11 @@ def _burgers() -> Array:
     return solve(f, t, start, 0.8, h=float(t[1]) / 32)[0, :, ::2].numpy()
 
 
-def _checked(noise: float) -> float:
-    if not 0 <= noise < math.inf:
-        raise ValueError(f"noise must be a share of 0 or more, such as 0.05, got {noise}")
-    return noise
-
-
 def _with_gaussian_noise(field: Field, noise: float, samples: int | None, seed: int) -> Field:
     random = np.random.default_rng(seed)
-    u = field.u + _checked(noise) * field.u.std() * random.standard_normal(field.u.shape)
+    u = field.u + not_negative("noise", noise) * field.u.std() * random.standard_normal(
+        field.u.shape
+    )
     return _subsample(field._replace(u=u), samples, random)
 
 

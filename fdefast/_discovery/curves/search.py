@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._learning.data import Array, Data
-from .._learning.simulation import Fitted, Simulation, Unknowns
-from .._solver.errors import SolverError
-from .options import Options, Tick
-from .regression import triangle
+from ..._learning.arguments import Array
+from ..._learning.simulation import Fitted, Simulation, Unknowns
+from ..._solver.errors import SolverError
+from ..equation import PLAUSIBLE
+from ..options import Options, Tick
+from ..regression import triangle
 from .residuals import Spectrum, examine, noise_profile
 from .scaled import Scaled
 
-PLAUSIBLE = 6.0  # BIC units
 _MOST_FITS = 120  # in one climb
 EXACT = 1e-5  # of a state's spread: a smaller misfit is the solver's, or the data's rounding
 
@@ -184,7 +184,7 @@ class Search:
         return count * math.log(variance) + prices + orders * max(math.log(count), 4.0)
 
     def _fit_first(self, length: int, form: Form, chosen: np.ndarray, start: Unknowns) -> Fitted:
-        data = first_samples(self.data, length)
+        data = self.data.part(times=slice(length))
         simulation = Simulation(data, self.scaled.make_f(chosen), start.parameters, self._rtol)
         bounds = simulation.bounds(start, self._order_bounds(form))
         weights = self.weights[:, :length]
@@ -255,8 +255,3 @@ class Search:
         for state, held in enumerate(whole):
             for order in {0, *self._integers} - {held}:
                 yield Form(terms, (*whole[:state], order, *whole[state + 1 :]))
-
-
-def first_samples(data: Data, length: int) -> Data:
-    inputs = None if data.inputs is None else data.inputs[:, :length]
-    return dataclasses.replace(data, t=data.t[:, :length], y=data.y[:, :length], inputs=inputs)

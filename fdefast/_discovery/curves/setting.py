@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._learning.data import Array, Data, read_inputs, read_start, read_times
-from .._solver.errors import SolverError
-from .._solver.solve import solve
-from .equation import Model
-from .result import Setting
-from .terms import Library
+from ..._learning.arguments import Array
+from ..._learning.data import Data, read_inputs, read_start, read_times
+from ..._solver.errors import SolverError
+from ..._solver.solve import solve
+from ..equation import Model
+from ..result import Setting
+from ..terms import Library
 
 
 def right_hand_side(

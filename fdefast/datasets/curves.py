@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .._learning.data import Array
+from .._discovery.curves.setting import right_hand_side
+from .._discovery.equation import Equation
+from .._discovery.terms import Library
+from .._learning.arguments import Array, not_negative, one_of
 from .._operators.mittag_leffler import mittag_leffler
 from .._solver.solve import solve
-from .curves import right_hand_side
-from .equation import Equation
-from .terms import Library
 
 _SOILS = {"clay": (0.371, 10.745, 3.010), "silt": (0.562, 14.910, 5.681)}
 
@@ -32,8 +32,8 @@ def kelvin(points: int = 56, noise: float = 0.01, seed: int = 0, soil: str = "cl
 
     The times are 8 s^3 for uniform random s, and `noise` is Gaussian, as a share of each value.
     """
-    if soil not in _SOILS:
-        raise ValueError(f"soil must be one of {', '.join(_SOILS)}, not {soil!r}")
+    one_of("soil", soil, _SOILS)
+    noise = not_negative("noise", noise)
     (alpha, load, stiffness), random = _SOILS[soil], np.random.default_rng(seed)
     t = np.sort(8 * random.random(points) ** 3)
     relaxed = mittag_leffler(torch.from_numpy(-stiffness * t**alpha), alpha).numpy()
@@ -93,5 +93,6 @@ def _system(name: str, orders: tuple[float, ...]) -> CurveCase:
 
 
 def _with_noise(case: CurveCase, noise: float, seed: int) -> CurveCase:
+    noise = not_negative("noise", noise)
     errors = noise * case.y.std(0) * np.random.default_rng(seed).standard_normal(case.y.shape)
     return CurveCase(case.t.copy(), case.y + errors, case.y0.copy(), case.equations)

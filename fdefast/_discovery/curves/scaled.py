@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from .._learning.data import Array, Data
-from .curves import right_hand_side
+from ..._learning.arguments import Array
+from ..._learning.data import Data
+from ..terms import Library
 from .residuals import rough_noise
-from .terms import Library
+from .setting import right_hand_side
 
 
 class Scaled:

@@ -1,7 +1,7 @@
-"""Equations with exact solutions, as data to learn from.
+"""The training paper's four case studies, with their exact solutions, on that paper's grids.
 
-`case_study` gives the four of "Methodologies for Improved Optimisation of the Derivative Order and
-Neural Network Parameters in Neural FDE Models", on that paper's grids. The rest are for discovery.
+It is "Methodologies for Improved Optimisation of the Derivative Order and Neural Network Parameters
+in Neural FDE Models".
 """
 
 import dataclasses
@@ -10,31 +10,8 @@ from collections.abc import Callable
 
 import torch
 
-from ._discovery.cases import CurveCase, kelvin, lorenz, lotka_volterra
-from ._discovery.field_data import (
-    Field,
-    advection_diffusion,
-    bounded_field,
-    burgers,
-    integer_field,
-    levy_walk,
-)
-from ._operators.mittag_leffler import mittag_leffler
-
-__all__ = [
-    "CaseStudy",
-    "CurveCase",
-    "Field",
-    "advection_diffusion",
-    "bounded_field",
-    "burgers",
-    "case_study",
-    "integer_field",
-    "kelvin",
-    "levy_walk",
-    "lorenz",
-    "lotka_volterra",
-]
+from .._learning.arguments import not_negative, one_of
+from .._operators.mittag_leffler import mittag_leffler
 
 _Solution = Callable[[torch.Tensor], torch.Tensor]
 _RightHandSide = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -108,12 +85,10 @@ def case_study(
 
     `noise` is the standard deviation of the Gaussian noise on `y`, as a share of that of `y`.
     """
-    if number not in _CASES:
-        raise ValueError(f"number must be one of {list(_CASES)}, not {number!r}")
+    one_of("number", number, _CASES)
     if not 0 < alpha <= 1:
         raise ValueError(f"alpha must be in (0, 1], not {alpha!r}")
-    if not 0 <= noise < math.inf:
-        raise ValueError(f"noise must be finite and at least 0, not {noise!r}")
+    noise = not_negative("noise", noise)
     equation, *grids = _CASES[number]
     f, solution = equation(float(alpha))
     t, t_test = (torch.linspace(0, end, points, dtype=torch.float64) for end, points in grids)

@@ -6,19 +6,21 @@ import math
 
 import numpy as np
 
-from .._learning.data import Array, Data
-from .._learning.simulation import Simulation, Unknowns
-from .._solver.errors import SolverError
-from .curves import Curves
+from ..._learning.arguments import Array
+from ..._learning.data import Data
+from ..._learning.simulation import Simulation, Unknowns
+from ..._solver.errors import SolverError
+from ..equation import PLAUSIBLE
+from ..options import Options, Tick
+from ..regression import independent_columns
+from ..result import Discovery
+from ..terms import Library
 from .estimates import describe, remarks
-from .options import Options, Tick
-from .refit import EXACT, PLAUSIBLE, Fit, Form, Search, first_samples
-from .regression import independent_columns
+from .proposals import Proposal, WeakForm
 from .residuals import examine
-from .result import Discovery
 from .scaled import Scaled
-from .terms import Library
-from .weak_form import Proposal, WeakForm
+from .search import EXACT, Fit, Form, Search
+from .setting import Curves
 
 _SPARSE = 4  # terms in an equation
 _MOST_GROWTH = 1e5  # of a change in the start
@@ -130,7 +132,7 @@ def _before_chaos(
     lost = np.nonzero(data.observed)[1][growth > _MOST_GROWTH]
     if not len(lost) or lost.min() < 100 or not data.observed[:, : lost.min()].any(1).all():
         return None
-    found = _discover(first_samples(scaled.given, lost.min()), options, tick)
+    found = _discover(scaled.given.part(times=slice(lost.min())), options, tick)
     terms = [set(scaled.library.select(np.flatnonzero(row)).names) for row in chosen]
     if not found.adequate or terms != [set(equation.terms) for equation in found.equations]:
         return None
