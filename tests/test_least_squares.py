@@ -5,7 +5,8 @@ import pytest
 from scipy import optimize, signal
 
 from fdefast import SolverError
-from fdefast._learning.least_squares import correlation_length, least_squares
+from fdefast._learning.least_squares import least_squares
+from fdefast._learning.noise import correlation_length
 
 
 def rosenbrock(x):

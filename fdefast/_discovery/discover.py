@@ -74,7 +74,7 @@ def discover(
         penalty, activation: For "surrogate": the price of a term, as a share of the derivative's
             mean square, and the network's "tanh" or "gaussian".
         seed: For "surrogate"'s network and search.
-        progress: Whether to show progress; by default only after five seconds.
+        progress: Whether to show progress. None shows it after five seconds.
     """
     method = read_method(method)
     tuning = _tuning(method, penalty, activation)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._learning.arguments import Array
-from .curves.residuals import noise_profile
-from .options import Tick
+from .._learning.noise import noise_profile
+from .._learning.progress import Tick
 
 ACTIVATIONS = ("tanh", "gaussian")
 _STEPS, _PATIENCE, _MOST_SAMPLES = 160, 40, 6000

@@ -1,7 +1,5 @@
 """The arguments of `discover`, checked, as the methods receive them."""
 
-import contextlib
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +7,6 @@ from .._learning.arguments import Array, one_of
 from .terms import Library
 
 METHODS = ("refit", "surrogate")
-
-Tick = Callable[[], object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +21,6 @@ class Options:
     progress: bool | None
     penalty: float = 3e-3  # this and the next are the surrogate method's
     activation: str | None = None
-
-    @contextlib.contextmanager
-    def counter(self, what: str, total: int | None = None) -> Iterator[Tick]:
-        """Gives a function to call after each piece of work. Only long runs show it by default."""
-        from tqdm import tqdm
-
-        delay = 0 if self.progress else 5
-        hidden = self.progress is False
-        with tqdm(desc=what, total=total, delay=delay, disable=hidden, leave=False) as bar:
-            yield bar.update
 
 
 def read_method(method: Any) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .._learning.arguments import Array, finite_array, not_negative
+from .._learning.columns import column_lengths, triangle
 from .._learning.threads import one_blas_thread
 from .spelling import spell
 
@@ -20,8 +21,8 @@ class Regression:
 
     def __init__(self, columns: Array, target: Array) -> None:
         self.rows, self.size = columns.shape
-        both = triangle(np.column_stack([columns, target]))
-        self._norms = _column_norms(both)
+        both = triangle(columns, target)
+        self._norms = column_lengths(both)
         both = both / self._norms
         self._columns, self._target = both[:, :-1], both[:, -1]
         self._gram, self._moments = self._columns.T @ self._columns, self._target @ self._columns
@@ -77,7 +78,7 @@ def independent_columns(
     columns: Array, names: Sequence[str], tolerance: float = 1e-9
 ) -> tuple[list[int], list[str]]:
     """The columns that earlier ones do not span, and a sentence on each of the others."""
-    norms = _column_norms(columns)
+    norms = column_lengths(columns)
     unit = triangle(columns / norms)
     kept: list[int] = []
     sentences = []
@@ -154,13 +155,3 @@ def stridge(
         dtype = library.dtype if library.is_floating_point() else None
         return torch.as_tensor(result, dtype=dtype, device=library.device)
     return result
-
-
-def triangle(matrix: Array) -> Array:
-    """R of the QR factorisation, which keeps all that least squares needs of the columns."""
-    return np.asarray(np.linalg.qr(matrix, mode="r"))
-
-
-def _column_norms(matrix: Array) -> Array:
-    norms = np.linalg.norm(matrix, axis=0)
-    return np.where(norms > 0, norms, 1.0)

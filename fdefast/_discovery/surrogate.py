@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._learning.arguments import Array
 from .._learning.data import Data
+from .._learning.progress import counter
 from .._operators.functions import caputo
 from .._solver.errors import SolverError
 from ..spectral import weyl
@@ -154,7 +155,7 @@ def _reconstruct(
     seen = ~np.isnan(values)
     inputs, size = features(torch.from_numpy(points[seen])), np.abs(values[seen]).max() or 1.0
     network = Network(inputs.shape[1], width, options.activation or activation, options.seed)
-    with options.counter("training") as tick:
+    with counter(options.progress, "training") as tick:
         network.fit(inputs, values[seen] / size, tick)
     return lambda at: size * network(features(at))
 

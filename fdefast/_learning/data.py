@@ -46,6 +46,17 @@ class Data:
         return np.where(spread > 1e-12 * size, spread, np.where(size > 0, size, 1.0))
 
     @property
+    def moves(self) -> NDArray[np.bool_]:
+        """(dim,): whether a state changes by more than rounding in any trajectory."""
+        change = np.nanmax(self.y, 1) - np.nanmin(self.y, 1)
+        return np.any(change > 1e-12 * np.nanmax(np.abs(self.y), 1), 0)
+
+    @property
+    def filled(self) -> Array:
+        """y with its gaps filled linearly."""
+        return _without_gaps(self.t, self.y)
+
+    @property
     def start(self) -> Array:
         """(batch, dim): y0 if it was given, or else the first value seen of each state."""
         if self.y0 is not None:
@@ -70,6 +81,19 @@ class Data:
             y=self.y[rows, times],
             inputs=None if self.inputs is None else self.inputs[rows, times],
             y0=None if self.y0 is None else self.y0[rows],
+        )
+
+    def in_units(
+        self, unit: Array, input_unit: Array, zero: Any = 0, input_zero: Any = 0
+    ) -> "Data":
+        """The same data in other units, with time running from 0 to 1."""
+        return dataclasses.replace(
+            self,
+            t=(self.t - self.t0) / self.span,
+            y=(self.y - zero) / unit,
+            inputs=None if self.inputs is None else (self.inputs - input_zero) / input_unit,
+            t0=0.0,
+            y0=None if self.y0 is None else (self.y0 - zero) / unit,
         )
 
     def as_given(self, y: Any) -> Any:
@@ -152,11 +176,9 @@ def read_inputs(inputs: Any, times: Array) -> Array:
             "inputs must be (times,), (times, inputs) or (batch, times, inputs), for "
             f"{times.shape[1]} times and a batch of {len(times)}, not shape {given.shape}"
         )
-    for row, channel in np.argwhere(np.isnan(samples).any(1)):
-        known = ~np.isnan(series := samples[row, :, channel])
-        if not known.any():
-            raise ValueError(f"inputs has no value of input {channel} in trajectory {row}")
-        series[:] = np.interp(times[row], times[row, known], series[known])
+    if (empty := np.argwhere(np.isnan(samples).all(1))).size:
+        raise ValueError(f"inputs has no value of input {empty[0, 1]} in trajectory {empty[0, 0]}")
+    samples = _without_gaps(times, samples)
     return np.broadcast_to(samples, (*times.shape, samples.shape[2]))
 
 
@@ -168,6 +190,21 @@ def read_start(value: Any, batch: int, dim: int, name: str = "y0") -> Array:
     if start.shape not in ((), (1,), (dim,), (1, dim), (batch, dim)):
         raise ValueError(f"{name} must be ({dim},) or ({batch}, {dim}), not shape {start.shape}")
     return np.broadcast_to(start, (batch, dim))
+
+
+def even_spacing(times: Array) -> float | None:
+    """The step of 1-D times, if they lie on an even grid but for jitter."""
+    spacing = (times[-1] - times[0]) / (len(times) - 1)
+    distance = np.abs(times - times[0] - spacing * np.arange(len(times))).max()
+    return float(spacing) if distance < spacing / 10 else None
+
+
+def _without_gaps(times: Array, samples: Array) -> Array:
+    filled = samples.copy()
+    for row, column in np.argwhere(np.isnan(samples).any(1)):
+        known = ~np.isnan(series := filled[row, :, column])
+        series[:] = np.interp(times[row], times[row, known], series[known])
+    return filled
 
 
 def _with_three_axes(name: str, values: Array) -> Array:

@@ -14,7 +14,8 @@ from .._solver.errors import SolverError
 from .arguments import Array, finite_array, float_array, read_alpha_bounds, whole_number
 from .data import Data, read_data
 from .fit_result import FitResult
-from .least_squares import correlation_length
+from .noise import correlation_length
+from .progress import Tick, counter
 from .simulation import Fitted, Simulation, Unknowns
 from .threads import one_blas_thread
 
@@ -41,6 +42,7 @@ def fit(
     y0: Any = None,
     sigma: Any = None,
     max_evaluations: int = 300,
+    progress: bool | None = None,
 ) -> FitResult:
     """Fits D^alpha y = f(t, y, p) to data, by least squares on the solver's exact derivatives.
 
@@ -61,6 +63,7 @@ def fit(
         sigma: The noise of each value, up to a common factor; it broadcasts to `y`. By default
             each state has a noise level of its own, which is estimated.
         max_evaluations: How many solves one descent may take.
+        progress: Whether to show progress. None shows it after five seconds.
     """
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}")
@@ -80,7 +83,8 @@ def fit(
     limits = lower._replace(parameters=low), upper._replace(parameters=high)
     if (free := (limits[0].flat() < limits[1].flat()).sum()) > data.observed.sum():
         raise ValueError(f"y has {data.observed.sum()} values, too few for {free} unknowns")
-    fitted = _Descents(simulation, model, limits, weights, max_evaluations).best(start)
+    with counter(progress, "solves") as tick:
+        fitted = _Descents(simulation, model, limits, weights, max_evaluations, tick).best(start)
     result = _result(fitted, simulation, model, limits, np.ndim(float_array("alpha", alpha)) == 0)
     if not result.converged:
         warnings.warn(f"fit {result.message}", RuntimeWarning, stacklevel=2)
@@ -168,9 +172,10 @@ class _Descents:
         limits: _Bounds,
         weights: Array | None,
         max_evaluations: int,
+        tick: Tick,
     ) -> None:
         self._simulation, self._model, self._limits = simulation, model, limits
-        self._data, self._evaluations = simulation.data, max_evaluations
+        self._data, self._evaluations, self._tick = simulation.data, max_evaluations, tick
         self._estimates_noise = weights is None and self._data.dim > 1
         self._weights = np.broadcast_to(
             1 / self._data.scale if weights is None else weights, self._data.y.shape
@@ -220,6 +225,7 @@ class _Descents:
             weights=self._weights[:, : simulation.data.t.shape[1]],
             tolerance=1e-3 if part is None else 0.5,
             max_evaluations=self._evaluations if part is None else min(self._evaluations, 30),
+            tick=self._tick,
         )
 
     def _is_settled(self, fitted: Fitted) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from .._solver.errors import SolverError
 from .arguments import Array
+from .columns import column_lengths, triangle
 
 Evaluate = Callable[[Array], tuple[Array, Array]]
 
@@ -35,14 +36,14 @@ class Solution:
     def variance(self) -> float:
         """Of one residual, as the fit estimates it; infinite if no degree of freedom is left."""
         freedom = len(self.residual) - len(self.x)
-        return self.cost / freedom if freedom > 0 else math.inf
+        return max(self.cost, 1e-300) / freedom if freedom > 0 else math.inf
 
     @functools.cached_property
     def unit_covariance(self) -> Array:
         """(J^T J)^-1, with an infinite diagonal for unknowns that the data leave open."""
-        lengths = _lengths(self.jacobian)
-        square = np.vstack([self.jacobian / lengths, np.zeros((len(lengths), len(lengths)))])
-        _, values, vectors = np.linalg.svd(np.linalg.qr(square, mode="r"))
+        lengths = column_lengths(self.jacobian)
+        square = np.vstack([triangle(self.jacobian) / lengths, np.zeros((len(lengths),) * 2)])
+        _, values, vectors = np.linalg.svd(square[: len(lengths)])
         kept = values > _RANK_CUTOFF * values.max(initial=0)
         root = vectors[kept] / values[kept, None] / lengths
         covariance = root.T @ root
@@ -66,6 +67,7 @@ def least_squares(
     tolerance: float = 0.01,
     resolution: float = 0.0,
     max_evaluations: int = 100,
+    least_gain: float = 0.0,
 ) -> Solution:
     """Minimises |residual|^2 over lower <= x <= upper. The units of x do not matter.
 
@@ -77,14 +79,15 @@ def least_squares(
         resolution: The error of one residual as `evaluate` computes it, such as a solver's
             tolerance. Nothing smaller is chased.
         max_evaluations: After these it gives up, with the best point so far.
+        least_gain: It also gives up once three steps lower the cost by less than this share.
     """
     point = np.clip(np.asarray(x, dtype=np.float64), lower, upper)
     low, high = (np.broadcast_to(np.asarray(b, np.float64), point.shape) for b in (lower, upper))
     residual, jacobian = evaluate(point)
-    if not (np.isfinite(residual).all() and np.isfinite(jacobian).all()):
+    if not is_sound(residual, jacobian):
         raise SolverError("the model is not finite at the starting values")
     count, evaluations, damping = len(residual), 1, 1e-4
-    lengths = np.zeros(len(point))
+    lengths, costs = np.zeros(len(point)), [math.inf] * 3
 
     def ended(converged: bool, message: str) -> Solution:
         return Solution(point, residual, jacobian, converged, message, evaluations)
@@ -92,11 +95,14 @@ def least_squares(
     while True:
         cost = residual @ residual
         # An unknown whose effect fades keeps some of its damping, or it would run away.
-        lengths = np.maximum(lengths / 2, _lengths(jacobian))
+        lengths = np.maximum(lengths / 2, column_lengths(jacobian))
         model = _LinearModel(point, residual, jacobian, lengths, low, high)
         gain, variance = model.best_gain(), cost / max(count - len(point), 1)
         if gain <= tolerance**2 * variance + count * resolution**2 or not cost:
             return ended(True, "converged")
+        costs.append(float(cost))
+        if cost > (1 - least_gain) * costs[-4]:
+            return ended(False, "the fit creeps too slowly")
         for rejection in range(_MOST_REJECTIONS):
             if evaluations >= max_evaluations:
                 return ended(False, f"the fit was still improving after {evaluations} evaluations")
@@ -127,21 +133,6 @@ def least_squares(
             return ended(False, "no step lowers the misfit, although its slope is not zero")
 
 
-def correlation_length(residuals: Array) -> float:
-    """How many neighbouring residuals, of shape (batch, times, dim), count as one.
-
-    That is 1 + 2 (the sum of the autocorrelations, for as long as they stand out from chance).
-    """
-    series = [
-        row[~np.isnan(row)] for row in residuals.swapaxes(1, 2).reshape(-1, residuals.shape[1])
-    ]
-    length, count = max(map(len, series)), sum(map(len, series))
-    power = sum(np.abs(np.fft.rfft(row, 2 * length)) ** 2 for row in series)
-    covariances = np.fft.irfft(power)
-    correlations = np.append(covariances[1:length] / max(covariances[0], 1e-300), 0)
-    return float(1 + 2 * correlations[: np.argmax(correlations < 2 / math.sqrt(count))].sum())
-
-
 class _LinearModel:
     """|r + J step|^2 round a point, reduced to the size of the step, which is in `lengths`."""
 
@@ -154,8 +145,8 @@ class _LinearModel:
         low: Array,
         high: Array,
     ) -> None:
-        triangle = np.asarray(np.linalg.qr(np.column_stack([jacobian, residual]), mode="r"))
-        self._matrix, self._offset = triangle[:, :-1] / lengths, triangle[:, -1]
+        reduced = triangle(jacobian, residual)
+        self._matrix, self._offset = reduced[:, :-1] / lengths, reduced[:, -1]
         self._point, self._lengths, self._low, self._high = point, lengths, low, high
         slope = self._offset @ self._matrix
         self._unpressed = ~(((point <= low) & (slope >= 0)) | ((point >= high) & (slope <= 0)))
@@ -200,15 +191,15 @@ class _LinearModel:
         return self._factors[key]
 
 
-def _lengths(jacobian: Array) -> Array:
-    lengths = np.linalg.norm(jacobian, axis=0)
-    return np.where(lengths > 0, lengths, 1.0)
-
-
 def _try(evaluate: Evaluate, x: Array) -> tuple[Array, Array] | None:
     try:
         residual, jacobian = evaluate(x)
     except SolverError:
         return None
-    is_sound = np.abs(residual).max() < 1e150 and np.abs(jacobian).max(initial=0) < 1e150
-    return (residual, jacobian) if is_sound else None
+    return (residual, jacobian) if is_sound(residual, jacobian) else None
+
+
+def is_sound(residual: Array, jacobian: Array) -> bool:
+    """Whether their squares are finite."""
+    ends = (end(initial=0) for each in (residual, jacobian) for end in (each.min, each.max))
+    return all(abs(end) < 1e150 for end in ends)

@@ -15,7 +15,7 @@ from .._solver.errors import SolverError
 from .._solver.fixed_step import STAGES, states_on_grid
 from .._solver.problem import Problem, make_problem
 from .arguments import Array
-from .data import Data
+from .data import Data, even_spacing
 from .model import STEP_OPTIONS, NeuralFDE
 from .workers import Workers
 
@@ -42,7 +42,7 @@ class Objective:
 
         self._rows = rows = slice(workers.rank, None, workers.size)
         shared = (times == times[0]).all()
-        self._spacing = _even_spacing(times[0]) if shared else None
+        self._spacing = even_spacing(times[0]) if shared else None
         is_grid = False
         if self._spacing:
             grid = data.t0 + self._spacing * np.arange(times.shape[1])
@@ -171,12 +171,6 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
-
-
-def _even_spacing(times: Array) -> float | None:
-    spacing = (times[-1] - times[0]) / (len(times) - 1)
-    distance = np.abs(times - times[0] - spacing * np.arange(len(times))).max()
-    return float(spacing) if distance < spacing / 10 else None
 
 
 def _from_origin(data: Data) -> tuple[Array, Array, Array | None]:

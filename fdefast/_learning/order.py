@@ -4,6 +4,7 @@ A flexible right-hand side can fit one curve at any order, but only at the true 
 So small polynomials are fitted by simulation, each with its own order, and BIC chooses among them.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -11,15 +12,18 @@ import numpy as np
 
 from .arguments import LOWEST_ORDER, Array, read_alpha_bounds
 from .data import Data, read_data
+from .noise import noise_profile, roughness
 from .order_estimate import OrderEstimate
-from .order_models import SMOOTH, Fitter, Normalisation, noise_profile, roughness
+from .order_models import SMOOTH, Fitter, Normalisation
 from .order_search import NEXT_TO_NOTHING, Search
+from .progress import Tick, counter
 from .threads import one_blas_thread
 
 MOST_STATES, FEWEST_SAMPLES = 4, 8
 _MOST_TRAJECTORIES, _MOST_CUTS = 12, 3
 _WIDEST_IDENTIFIED, _WIDEST_SHARP = 0.4, 0.004
 _FEWEST_IN_A_PART, _FEWEST_IN_A_CLEAN_PART = 40, 16
+_CLEAR_EVIDENCE = 10.0  # of noise that grows with y, in units of chi-square
 _AMBIGUOUS = "not identified, since very different orders fit the data as well"
 
 
@@ -32,6 +36,7 @@ def estimate_order(
     y0: Any = None,
     shared: bool = True,
     alpha_bounds: tuple[float, float] = (0.0, 1.0),
+    progress: bool | None = None,
 ) -> OrderEstimate:
     """The order alpha of D^alpha y = f(t, y, inputs), with f unknown.
 
@@ -47,13 +52,16 @@ def estimate_order(
         y0: The state at `t0`. Knowing it narrows the interval; otherwise it is estimated.
         shared: Whether all the states have the same order.
         alpha_bounds: Where the order may lie. Above 1, the initial slope is estimated too.
+        progress: Whether to show progress. None shows it after five seconds.
     """
     data = read_data(t, y, inputs=inputs, t0=t0, y0=y0, least_samples=FEWEST_SAMPLES)
-    return order_of(data, read_alpha_bounds(alpha_bounds), shared)
+    return order_of(data, read_alpha_bounds(alpha_bounds), shared, progress)
 
 
 @one_blas_thread()
-def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True) -> OrderEstimate:
+def order_of(
+    data: Data, alpha_bounds: tuple[float, float], shared: bool, progress: bool | None
+) -> OrderEstimate:
     """`estimate_order` on data that have been read."""
     if data.dim > MOST_STATES:
         raise ValueError(
@@ -65,19 +73,29 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
             f"y needs a trajectory with {FEWEST_SAMPLES} values of each state, not {fewest}"
         )
     rows = _chosen_rows(data)
-    chosen = data.part(rows)
-    finding = _find(chosen, alpha_bounds, shared, roughness(chosen))
-    start = data.start.copy()
-    if data.y0 is None:
-        start[rows] = finding.y0
-    message = finding.doubt or "identified"
-    if not finding.adequate:
+    chosen, start, count = data.part(rows), data.start.copy(), 1 if shared else data.dim
+    alpha = np.full(count, np.clip(1.0, *alpha_bounds))
+    interval = np.tile(alpha_bounds, (count, 1))
+    doubt, adequate = "not identified, since the data are constant", True
+    if (moves := chosen.moves).any():
+        chosen = _with_still_states_as_inputs(chosen)
+        with counter(progress, "models fitted") as tick:
+            job = _Job(alpha_bounds, shared, roughness(chosen, 6, 0.7), tick)
+            finding = _find(chosen, job)
+        doubt, adequate, own = finding.doubt, finding.adequate, [True] if shared else moves
+        alpha[own], interval[own] = finding.alpha, finding.interval
+        if data.y0 is None:
+            start[np.ix_(rows, moves)] = finding.y0
+        if not (doubt or np.all(own)):
+            doubt = f"not identified for {data.names[moves.argmin()]}, which is constant"
+    message = doubt or "identified"
+    if not adequate:
         message += "; no smooth right-hand side fits down to independent noise"
     return OrderEstimate(
-        float(finding.alpha[0]) if shared else finding.alpha,
-        tuple(finding.interval[0].tolist()) if shared else finding.interval,
-        not finding.doubt,
-        finding.adequate,
+        float(alpha[0]) if shared else alpha,
+        tuple(interval[0].tolist()) if shared else interval,
+        not doubt,
+        adequate,
         data.one_time(start),
         message,
         alpha_bounds,
@@ -85,11 +103,27 @@ def order_of(data: Data, alpha_bounds: tuple[float, float], shared: bool = True)
     )
 
 
+def _with_still_states_as_inputs(data: Data) -> Data:
+    """They have no order, and a fit would blow their rounding up into huge coefficients."""
+    if (moves := data.moves).all():
+        return data
+    inputs = [data.filled[..., ~moves], *([] if data.inputs is None else [data.inputs])]
+    y0 = None if data.y0 is None else data.y0[:, moves]
+    return dataclasses.replace(data, y=data.y[..., moves], inputs=np.concatenate(inputs, 2), y0=y0)
+
+
 def _chosen_rows(data: Data) -> np.ndarray:
     """Those with the most values, spread evenly over the batch where they tie."""
     spread = np.linspace(0, data.batch - 1, _MOST_TRAJECTORIES).round()
     ranks = np.lexsort([np.isin(np.arange(data.batch), spread), data.observed.sum(1).min(1)])
     return np.sort(ranks[-_MOST_TRAJECTORIES:])
+
+
+class _Job(NamedTuple):
+    alpha_bounds: tuple[float, float]
+    shared: bool
+    noise: Array  # each state's, roughly
+    tick: Tick
 
 
 class _Finding(NamedTuple):
@@ -120,16 +154,14 @@ class _Finding(NamedTuple):
         return self.is_trusted and not longer.adequate and bool(refines.all())
 
 
-def _find(
-    data: Data, alpha_bounds: tuple[float, float], shared: bool, noise: Array, cuts: int = 0
-) -> _Finding:
+def _find(data: Data, job: _Job, cuts: int = 0) -> _Finding:
     """From all the data, or from a beginning of them where that serves better.
 
     The future has no effect on the past, so a beginning obeys the same equation. It spans less of
     the right-hand side, and is too short for chaos to carry a simulation away.
     """
-    frame = Normalisation(data)
-    is_clean = (noise / frame.radius).max() < NEXT_TO_NOTHING
+    frame, alpha_bounds = Normalisation(data), job.alpha_bounds
+    is_clean = (job.noise / frame.radius).max() < NEXT_TO_NOTHING
 
     @functools.cache
     def from_beginning() -> _Finding | None:
@@ -137,9 +169,10 @@ def _find(
         fewest = _FEWEST_IN_A_CLEAN_PART if is_clean else _FEWEST_IN_A_PART
         if cuts == _MOST_CUTS or data.observed[:, :count].sum(1).min() < fewest:
             return None
-        return _find(data.part(times=slice(count)), alpha_bounds, shared, noise, cuts + 1)
+        part = data.part(times=slice(count))
+        return _find(part, job, cuts + 1) if part.moves.all() else None
 
-    fitter = Fitter(frame.data, alpha_bounds, shared, noise / frame.radius)
+    fitter = Fitter(frame.data, alpha_bounds, job.shared, job.noise / frame.radius, job.tick)
     search = Search(fitter)
     if is_clean and not cuts and search.stops_at_flawed_start():
         return _finding(search, frame, alpha_bounds)
@@ -151,7 +184,7 @@ def _find(
             return early
     search.deepen()
     is_noisy = search.best.correlation < SMOOTH and not is_clean
-    if is_noisy and (profile := noise_profile(data.y, search.best.residuals)) is not None:
+    if is_noisy and np.ptp(profile := _noise_profile(data, search.best.residuals)):
         fitter.noise_profile = profile
         search = Search(fitter)
         search.deepen()
@@ -161,6 +194,13 @@ def _find(
     if looks_early and is_clean and not cuts:  # only a large model is exact, perhaps by chance
         found = found.spanning(search.orders_if_start_is_flawed())
     return found
+
+
+def _noise_profile(data: Data, residuals: Array) -> Array:
+    """Shaped like the data, with a mean square of 1 for each state."""
+    states = zip(np.moveaxis(residuals, 2, 0), np.moveaxis(data.filled, 2, 0), strict=True)
+    profile = np.stack([noise_profile(*state, evidence=_CLEAR_EVIDENCE) for state in states], 2)
+    return profile / np.sqrt(np.mean(profile**2, (0, 1)))
 
 
 def _finding(search: Search, frame: Normalisation, alpha_bounds: tuple[float, float]) -> _Finding:

@@ -6,19 +6,18 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import sampled
 from .._solver.errors import SolverError
 from .arguments import LOWEST_ORDER, Array
 from .data import Data
-from .least_squares import correlation_length
+from .noise import correlation_length
 from .polynomial import Polynomial, monomials
+from .progress import Tick
 from .simulation import Fitted, Simulation, Unknowns
 
 FINEST_MISFIT = 5e-8  # of the states' range: a closer fit is the solver's error, and no better
 _START_ORDERS = 6
-_CLEAR_EVIDENCE = 12.0  # in units of chi-square
 SMOOTH = 5.0  # residuals that are more correlated than this are the model's own error
 _WHITE = 2.0  # residuals that are less correlated than this are noise
 
@@ -75,19 +74,13 @@ class Normalisation:
 
     def __init__(self, data: Data) -> None:
         self._centre, self.radius = centre, radius = _frame(data.y, data.y0)
-        inputs = None
+        middle, reach = _frame(np.zeros(1) if data.inputs is None else data.inputs)
+        data = data.in_units(radius, reach, centre, middle)
         if data.inputs is not None:
-            middle, reach = _frame(data.inputs)
-            varies = np.ptp(data.inputs, (0, 1)) > 0  # the constant term covers the others
-            inputs = ((data.inputs - middle) / reach)[..., varies] if varies.any() else None
-        self.data = dataclasses.replace(
-            data,
-            t=(data.t - data.t0) / data.span,
-            y=(data.y - centre) / radius,
-            inputs=inputs,
-            t0=0.0,
-            y0=None if data.y0 is None else (data.y0 - centre) / radius,
-        )
+            varies = np.ptp(data.inputs, (0, 1)) > 1e-9  # the constant term covers the others
+            inputs = data.inputs[..., varies] if varies.any() else None
+            data = dataclasses.replace(data, inputs=inputs)
+        self.data = data
 
     def restored(self, y: Array) -> Array:
         return y * self.radius + self._centre
@@ -97,18 +90,23 @@ def _frame(*arrays: Array | None) -> tuple[Array, Array]:
     """The middle and half the range of each column."""
     rows = np.vstack([x.reshape(-1, x.shape[-1]) for x in arrays if x is not None])
     low, high = np.nanmin(rows, 0), np.nanmax(rows, 0)
-    return (high + low) / 2, np.where(high > low, (high - low) / 2, 1.0)
+    return (high + low) / 2, np.where(high - low > 1e-12 * np.abs(high), (high - low) / 2, 1.0)
 
 
 class Fitter:
     """Fits models of any `Degrees` to the same normalised data."""
 
     def __init__(
-        self, data: Data, alpha_bounds: tuple[float, float], shared: bool, roughness: Array
+        self,
+        data: Data,
+        alpha_bounds: tuple[float, float],
+        shared: bool,
+        roughness: Array,
+        tick: Tick,
     ) -> None:
         self.noise_profile = np.ones(data.y.shape)  # how the noise varies, round a size of 1
         self._most_noise = 30 * roughness
-        self.data, self._alpha_bounds = data, alpha_bounds
+        self.data, self._alpha_bounds, self._tick = data, alpha_bounds, tick
         self.inputs = 0 if data.inputs is None else data.inputs.shape[2]
         self._orders = 1 if shared else data.dim
         low, high = max(alpha_bounds[0], LOWEST_ORDER), alpha_bounds[1]
@@ -127,11 +125,12 @@ class Fitter:
         self, degrees: Degrees, guides: list[Candidate], noise: Array, evaluations: int
     ) -> Candidate | None:
         """Starts from a guide or a regression, whichever fits best. None if they all blow up."""
-        exponents = degrees.exponents(self.data.dim, self.inputs)
-        model = Polynomial(exponents, np.ones((self.data.dim, len(exponents))))
+        self._tick()
+        model = Polynomial(degrees.exponents(self.data.dim, self.inputs))
         close = [guide.misfit.min() for guide in guides if guide.leaves_noise]
         rtol = float(np.clip(min(close, default=0) / 30, 2 * FINEST_MISFIT, 1e-4))
-        simulation = Simulation(self.data, model.make_f, np.ones(model.chosen.size), rtol)
+        typical = np.ones(self.data.dim * len(model.exponents))
+        simulation = Simulation(self.data, model.make_f, typical, rtol)
         starts = [self._imitation(guide, model) for guide in guides]
         if not (guides and guides[0].leaves_noise):
             starts += self._regressions(model)
@@ -154,7 +153,7 @@ class Fitter:
 
     def _imitation(self, guide: Candidate, model: Polynomial) -> Unknowns:
         """The guide's values, with the terms that the model lacks expressed by those it has."""
-        terms = list(map(tuple, model.exponents.tolist()))
+        terms = model.exponents
         own = guide.degrees.exponents(self.data.dim, self.inputs)
         change = np.array([[mine == theirs for theirs in own] for mine in terms], dtype=float)
         if (lacking := ~change.any(0)).any():
@@ -203,7 +202,7 @@ class Fitter:
 
     def _library(self, model: Polynomial) -> Array:
         """Each term's integral along the data: (orders, batch, times, terms)."""
-        terms = list(map(tuple, model.exponents.tolist()))
+        terms = model.exponents
         if new := [term for term in terms if term not in self._integrals]:
             count = self.data.t.shape[1]
             rows = [
@@ -229,10 +228,8 @@ class Fitter:
             variance = np.maximum(even @ pull, solution.residual**2 @ pull)
             stderr = np.sqrt(variance * len(even) / (len(even) - len(solution.x)))
         correlation = correlation_length(residuals / misfit)
-        if (
-            misfit > np.maximum(self._most_noise, FINEST_MISFIT)
-        ).any():  # however ragged they look, they are not noise
-            correlation = max(correlation, SMOOTH)
+        if (misfit > np.maximum(self._most_noise, FINEST_MISFIT)).any():
+            correlation = max(correlation, SMOOTH)  # however ragged they look, they are not noise
         return Candidate(
             degrees,
             fitted.values,
@@ -243,32 +240,6 @@ class Fitter:
             solution.converged,
             residuals,
         )
-
-
-def roughness(data: Data) -> Array:
-    """Each state's typical sixth divided difference, scaled to keep the size of white noise."""
-    times, values = (sliding_window_view(x, 7, axis=1) for x in (data.t, data.y))
-    gaps = (times[..., None] - times[..., None, :]) / np.ptp(times, axis=-1)[..., None, None]
-    weights = 1 / (gaps + np.eye(7)).prod(-1)
-    weights /= np.linalg.norm(weights, axis=-1, keepdims=True)
-    sizes = np.abs((values * weights[:, :, None]).sum(-1))
-    if np.isnan(sizes).all((0, 1)).any():
-        return np.full(data.dim, math.inf)
-    return np.nanquantile(sizes, 0.7, (0, 1))
-
-
-def noise_profile(y: Array, residuals: Array) -> Array | None:
-    """Each value's relative noise, if the residuals show that part of it is proportional to y."""
-    shares = np.array([0, 0.5, 0.9, 0.99, 0.999])[:, None, None, None]
-    squares = np.nan_to_num(y / np.nanmax(np.abs(y), (0, 1)).clip(1e-300)) ** 2
-    variances = 1 - shares + shares * squares / squares.mean((0, 1)).clip(1e-300)
-    seen = ~np.isnan(y)
-    level = np.nanmean(residuals**2 / variances, (1, 2)) + FINEST_MISFIT**2
-    deviance = (np.log(variances) * seen).sum((1, 2)) + seen.sum((0, 1)) * np.log(level)
-    deviance[1:] += _CLEAR_EVIDENCE
-    if not (best := deviance.argmin(0)).any():
-        return None
-    return np.sqrt(np.take_along_axis(variances, best[None, None, None], 0)[0])
 
 
 def misfit_of(residuals: Array) -> Array:
@@ -286,8 +257,5 @@ def _cost(simulation: Simulation, at: Unknowns, noise: Array) -> float:
 def _path(data: Data, row: int) -> Array:
     """The states, inputs and time from t0 on, without gaps: (times, variables)."""
     times, inputs = data.from_start(row)
-    states = []
-    for state, (y, seen) in enumerate(zip(data.y[row].T, data.observed[row].T, strict=True)):
-        states.append(np.interp(times, data.t[row, seen], y[seen]))
-        states[-1][0] = data.start[row, state]
-    return np.column_stack([*states, *([] if inputs is None else inputs.T), times])
+    states = np.vstack([data.start[row], data.part([row]).filled[0, 1 - len(times) :]])
+    return np.column_stack([states, *([] if inputs is None else [inputs]), times])

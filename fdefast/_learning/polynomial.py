@@ -1,12 +1,4 @@
-"""Polynomial right-hand sides in the states, the inputs and time.
-
-    model = Polynomial(exponents=[[0, 0], [1, 0]], chosen=[[True, True]])  # D^alpha u = p0 + p1 u
-    simulation = Simulation(data, model.make_f, coefficients)
-    fitted = simulation.fit(simulation.unknowns(coefficients, alpha=0.8))
-    fitted.values.parameters, fitted.stderr.alpha, fitted.solution.cost
-
-Fits go fastest on data whose span of time and whose states are of size 1.
-"""
+"""Polynomial right-hand sides in the states, the inputs and time."""
 
 from collections.abc import Callable
 
@@ -28,32 +20,18 @@ def monomials(variables: Array, exponents: ArrayLike) -> Array:
 
 
 class Polynomial:
-    """A sum of monomials for each state.
+    """The same monomials for each state. The parameters are their coefficients, state by state.
 
-    Args:
-        exponents: (terms, states + inputs + 1): each term's powers, with that of time last.
-        chosen: (states, terms): which terms each equation has. The parameters are the
-            coefficients of its true entries, row by row.
+    Each of `exponents` holds a term's powers of the states, of the inputs and last of time.
     """
 
-    def __init__(self, exponents: ArrayLike, chosen: ArrayLike) -> None:
-        self.exponents, self.chosen = np.array(exponents, dtype=int), np.array(chosen, dtype=bool)
-
-    def terms(self, variables: Array) -> Array:
-        return monomials(variables, self.exponents)
-
-    def matrix(self, parameters: Array) -> Array:
-        """The coefficients as (states, terms)."""
-        matrix = np.zeros(self.chosen.shape)
-        matrix[self.chosen] = parameters
-        return matrix
+    def __init__(self, exponents: list[tuple[int, ...]]) -> None:
+        self.exponents = exponents
 
     def make_f(self, parameters: torch.Tensor) -> Callable[..., torch.Tensor]:
         """f(t, y[, u]), in ops that the compiled solver runs."""
-        used = self.chosen.any(0) if self.chosen.any() else np.arange(self.chosen.shape[1]) == 0
-        places = self.matrix(np.arange(1.0, len(parameters) + 1))[:, used].T.astype(int)
-        weights = torch.cat([parameters.new_zeros(1), parameters])[torch.from_numpy(places.copy())]
-        first, *others = _factors(self.exponents[used])
+        weights = parameters.reshape(-1, len(self.exponents)).T.contiguous()
+        first, *others = _factors(np.array(self.exponents))
 
         def f(t: torch.Tensor, y: torch.Tensor, *u: torch.Tensor) -> torch.Tensor:
             variables = torch.cat([torch.ones_like(t), y, *u, t], 1)

@@ -11,6 +11,7 @@ from .._solver.sensitivity import MakeF, Sensitivity, Trajectory
 from .arguments import LOWEST_ORDER, Array
 from .data import Data
 from .least_squares import Solution, least_squares
+from .progress import Tick
 
 _MOST_JACOBIAN_ENTRIES = 10**8
 
@@ -117,6 +118,8 @@ class Simulation:
         weights: ArrayLike | None = None,
         tolerance: float = 0.01,
         max_evaluations: int = 100,
+        least_gain: float = 0.0,
+        tick: Tick = lambda: None,
     ) -> Fitted:
         """Least squares from `start`. Raises SolverError if the start itself cannot be solved.
 
@@ -124,15 +127,12 @@ class Simulation:
             bounds: The lower and the upper ones, by default `self.bounds(start, (0, 1))`. An entry
                 whose two bounds are equal is held there.
             weights: One over the noise, broadcast to data.y; by default one over `data.scale`.
-            tolerance, max_evaluations: As for `least_squares`.
+            tolerance, max_evaluations, least_gain: As for `least_squares`.
+            tick: Called before each solve.
         """
         lower, upper = (side.flat() for side in bounds or self.bounds(start, (0, 1)))
         free, flat = lower < upper, start.flat().clip(lower, upper)
-        if (entries := self._observed.sum() * free.sum()) > _MOST_JACOBIAN_ENTRIES:
-            raise ValueError(
-                f"y is too large: its values times the {free.sum()} unknowns make {entries:,}, "
-                f"and the limit is {_MOST_JACOBIAN_ENTRIES:,}. Thin the data out, or give y0."
-            )
+        require_room(self.data, int(free.sum()))
         scales = np.asarray(1 / self.data.scale if weights is None else weights)
 
         def filled(x: Array) -> Unknowns:
@@ -140,15 +140,20 @@ class Simulation:
             values[free] = x
             return start.like(values)
 
+        def evaluate(x: Array) -> tuple[Array, Array]:
+            tick()
+            return self.linearise(filled(x), scales, free)
+
         peaks = np.nanmax(np.abs(self.data.y), 1, keepdims=True) * scales
         solution = least_squares(
-            lambda x: self.linearise(filled(x), scales, free),
+            evaluate,
             flat[free],
             lower[free],
             upper[free],
             tolerance=tolerance,
             resolution=0.1 * self.rtol * math.sqrt(np.mean(peaks**2)),
             max_evaluations=max_evaluations,
+            least_gain=least_gain,
         )
         return Fitted(filled(solution.x), solution, free)
 
@@ -168,3 +173,11 @@ class Simulation:
         step, moved = self.rtol**0.5 * self.data.scale[state] / self.data.span, at.dy0.copy()
         moved[row, state] += step
         return (self._solve(at._replace(dy0=moved), row, False).y - y) / step
+
+
+def require_room(data: Data, unknowns: int) -> None:
+    if (entries := data.observed.sum() * unknowns) > _MOST_JACOBIAN_ENTRIES:
+        raise ValueError(
+            f"y is too large: its values times the {unknowns} unknowns make {entries:,}, "
+            f"and the limit is {_MOST_JACOBIAN_ENTRIES:,}. Thin the data out, or give y0."
+        )

@@ -22,6 +22,7 @@ from .model import NeuralFDE
 from .objective import Objective
 from .order import order_of
 from .order_estimate import OrderEstimate
+from .progress import progress_bar
 from .workers import Workers
 
 STRATEGIES = ("identify", "joint", "clip", "pretrain")
@@ -43,7 +44,7 @@ def train(
     clip: float = 1.0,
     threshold: float = 1e-6,
     callback: Callable[[History], object] | None = None,
-    progress: bool = True,
+    progress: bool | None = True,
     distributed: bool = True,
 ) -> History:
     """Trains a NeuralFDE in place on the mean squared error of its trajectories.
@@ -71,7 +72,7 @@ def train(
         clip: The largest gradient in the order, under "clip".
         threshold: Pre-training ends with the first epoch that lowers the loss by no more than this.
         callback: Called with the history after each epoch, to step a scheduler for instance.
-        progress: Show a progress bar.
+        progress: Whether to show progress. None shows it after five seconds.
         distributed: Under torchrun or in a process group, share the trajectories among the
             processes. False makes this one train alone.
 
@@ -90,9 +91,10 @@ def train(
     slopes = _initial_slopes(dy0, data, fde)
     workers.copy_from_first([*fde.parameters(), *fde.buffers()])
 
+    progress = False if workers.rank else progress
     objective = Objective(fde, data, slopes, like, workers)
     history = History(strategy, objective.start.detach())
-    stage = _identify(fde, data, history, workers) if strategy == "identify" else strategy
+    stage = _identify(fde, data, history, workers, progress) if strategy == "identify" else strategy
     if objective.start_is_open.any():
         optimizers.append(_start_optimizer(objective, lr))
         history.notes.append("Initial values without a sample at t0 were learnt: see history.y0.")
@@ -100,7 +102,7 @@ def train(
     loop = Loop(objective, optimizers, history, settings)
     try:
         with torch.enable_grad():
-            _run(loop.epochs(stage), history, epochs, callback, progress and not workers.rank)
+            _run(loop.epochs(stage), history, epochs, callback, progress)
     except BaseException as error:
         loop.restore()
         diverged = isinstance(error, SolverError)
@@ -122,7 +124,9 @@ def train(
     return history
 
 
-def _identify(model: NeuralFDE, data: Data, history: History, workers: Workers) -> str:
+def _identify(
+    model: NeuralFDE, data: Data, history: History, workers: Workers, progress: bool | None
+) -> str:
     """Moves the order and `history.y0` to what the data say, and returns the stage to train in."""
     order = model.order
     if not any(p.requires_grad for p in model.parameters_of_order()):
@@ -132,7 +136,8 @@ def _identify(model: NeuralFDE, data: Data, history: History, workers: Workers) 
         if not isinstance(order, Tensor):
             return "it varies in time"
         try:
-            return order_of(data, model.alpha_bounds, shared=order.numel() == 1)
+            shown = None if progress else progress  # a short search needs no bar of its own
+            return order_of(data, model.alpha_bounds, order.numel() == 1, shown)
         except (ValueError, SolverError) as refusal:
             return f"estimate_order says: {refusal}"
 
@@ -157,13 +162,11 @@ def _run(
     history: History,
     epochs: int,
     callback: Callable[[History], object] | None,
-    progress: bool,
+    progress: bool | None,
 ) -> None:
-    from tqdm.auto import tqdm
-
-    with tqdm(total=epochs, unit="epoch", disable=not progress) as bar:
+    with progress_bar(progress, "", total=epochs, unit="epoch", leave=True) as bar:
         for _ in steps:
-            if progress:
+            if not bar.disable:
                 state = f"loss={history.loss[-1]:.3g}, alpha={format_order(history.alpha[-1])}"
                 bar.set_description(history.stage[-1], refresh=False)
                 bar.set_postfix_str(state, refresh=False)

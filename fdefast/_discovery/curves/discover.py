@@ -8,16 +8,17 @@ import numpy as np
 
 from ..._learning.arguments import Array
 from ..._learning.data import Data
+from ..._learning.noise import examine
+from ..._learning.progress import Tick, counter
 from ..._learning.simulation import Simulation, Unknowns
 from ..._solver.errors import SolverError
 from ..equation import PLAUSIBLE
-from ..options import Options, Tick
+from ..options import Options
 from ..regression import independent_columns
 from ..result import Discovery
 from ..terms import Library
 from .estimates import describe, remarks
 from .proposals import Proposal, WeakForm
-from .residuals import examine
 from .scaled import Scaled
 from .search import EXACT, Fit, Form, Search
 from .setting import Curves
@@ -32,7 +33,7 @@ _SOLVER_ERROR, _CLEAR_LEAD = 1e-3, 30.0
 
 def discover_curves(data: Data, options: Options, fallback: Library | None = None) -> Discovery:
     """`fallback` is a larger library, whose outcome counts only if it is adequate and sparse."""
-    with np.errstate(over="ignore"), options.counter("models fitted") as tick:
+    with np.errstate(over="ignore"), counter(options.progress, "models fitted") as tick:
         found = _discover(data, options, tick)
         if found.candidates and not found.adequate and fallback:
             wider = _discover(data, dataclasses.replace(options, library=fallback), tick)
@@ -96,16 +97,14 @@ def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
 
 
 def why_nothing_to_learn(data: Data) -> str:
-    moves = np.nanmax(data.y, 1) - np.nanmin(data.y, 1) > 1e-12 * np.nanmax(np.abs(data.y), 1)
-    if not moves.any():
+    if not data.moves.any():
         return "the data are constant"
     if data.t.shape[1] < 30:
         return ""
     # Any fast decay fits a jump within the first few samples, so they prove nothing.
     later = np.moveaxis(data.y[:, 3:], 2, 0)
-    rows = [[row[~np.isnan(row)] for row in state] for state in later]
-    if min(len(row) for state in rows for row in state) > 3 and all(
-        examine([row - row.mean() for row in state]).is_white for state in rows
+    if (~np.isnan(later)).sum(2).min() > 3 and all(
+        examine(state - np.nanmean(state, 1, keepdims=True)).is_white for state in later
     ):
         return "the data cannot be told from noise about a constant"
     return ""
@@ -224,7 +223,7 @@ def _explained(search: Search, fit: Fit) -> np.ndarray:
 def _describe_misfit(search: Search, fit: Fit) -> str:
     scaled, misfit = search.scaled, _misfit(search, fit)
     state = int(np.argmax(misfit * ~_explained(search, fit)))
-    left = examine([row[~np.isnan(row)] for row in fit.residual[..., state]])
+    left = examine(fit.residual[..., state])
     given, unit = search.options.noise, scaled.state_units[state]
     noise = (
         min(left.noise, scaled.noise[state] or math.inf) * unit if given is None else given[state]

@@ -71,7 +71,7 @@ def _covariance(search: Search, fit: Fit) -> Array:
     solution, free = fit.fitted.solution, fit.fitted.free
     independent = sum(spectrum.independent for spectrum in fit.spectra)
     quantile = special.stdtrit(max(independent - len(solution.x), 2), 0.975)
-    factor = max(solution.variance, 1e-300) * search.count / independent * quantile**2
+    factor = solution.variance * search.count / independent * quantile**2
     covariance = np.zeros((len(free), len(free)))
     with np.errstate(invalid="ignore"):
         covariance[np.ix_(free, free)] = solution.unit_covariance * factor

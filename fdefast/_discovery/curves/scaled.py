@@ -1,6 +1,5 @@
 """Curves and their terms in units where all are of size 1, so that the user's units drop out."""
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -8,8 +7,8 @@ import torch
 
 from ..._learning.arguments import Array
 from ..._learning.data import Data
+from ..._learning.noise import roughness
 from ..terms import Library
-from .residuals import rough_noise
 from .setting import right_hand_side
 
 
@@ -22,17 +21,8 @@ class Scaled:
         self.state_units = _sizes(given.y)
         input_units = np.zeros(0) if given.inputs is None else _sizes(given.inputs)
         self._units = np.concatenate([self.state_units, input_units, [given.span]])
-        self.data = dataclasses.replace(
-            given,
-            t=(given.t - given.t0) / given.span,
-            y=given.y / self.state_units,
-            inputs=None if given.inputs is None else given.inputs / input_units,
-            t0=0.0,
-            y0=None if given.y0 is None else given.y0 / self.state_units,
-        )
-        data = self.data
-        self.noise = np.array([rough_noise(data.t, data.y[..., i]) for i in range(data.dim)])
-        self.filled = np.array([_without_gaps(t, y) for t, y in zip(data.t, data.y, strict=True)])
+        self.data = data = given.in_units(self.state_units, input_units)
+        self.noise, self.filled = np.nan_to_num(roughness(data, 4, 0.5), posinf=0), data.filled
         self._term_units = np.ones(len(library))
         terms = self.terms(data.t, self.filled, data.inputs)
         for index, name in enumerate(library.names):
@@ -72,7 +62,3 @@ def _sizes(values: Array) -> Array:
     peaks = np.where(peaks > 0, peaks, 1.0)
     sizes = peaks * np.sqrt(np.nanmean((values / peaks) ** 2, (0, 1)))
     return np.where(sizes > 0, sizes, 1.0)
-
-
-def _without_gaps(t: Array, y: Array) -> Array:
-    return np.stack([np.interp(t, t[~np.isnan(each)], each[~np.isnan(each)]) for each in y.T], 1)

@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._learning.arguments import Array
+from ..._learning.columns import triangle
+from ..._learning.least_squares import is_sound
+from ..._learning.noise import Spectrum, examine, noise_profile
+from ..._learning.progress import Tick
 from ..._learning.simulation import Fitted, Simulation, Unknowns
 from ..._solver.errors import SolverError
 from ..equation import PLAUSIBLE
-from ..options import Options, Tick
-from ..regression import triangle
-from .residuals import Spectrum, examine, noise_profile
+from ..options import Options
 from .scaled import Scaled
 
 _MOST_FITS = 120  # in one climb
@@ -52,7 +54,7 @@ class Fit:
     def spectra(self) -> list[Spectrum]:
         """Of each state's weighted residual."""
         states = np.moveaxis(self.residual * self.weights, 2, 0)
-        return [examine([row[~np.isnan(row)] for row in state]) for state in states]
+        return [examine(state) for state in states]
 
     @property
     def is_white(self) -> bool:
@@ -152,7 +154,7 @@ class Search:
             residual = best.residual[..., state]
             level = self.scaled.filled[..., state] + np.nan_to_num(residual)
             profile = noise_profile(residual, level, jacobian[observed.nonzero()[2] == state])
-            shaped = examine([row[~np.isnan(row)] for row in residual / profile])
+            shaped = examine(residual / profile)
             if not shaped.is_white:
                 profile = np.ones(residual.shape)
             noise[..., state] = profile * np.sqrt(np.nanmean((residual / profile) ** 2))
@@ -210,9 +212,9 @@ class Search:
             residual, jacobian = simulation.linearise(at, self.weights, free)
         except SolverError:
             return
-        if not np.abs(jacobian).max() < 1e150:
+        if not is_sound(residual, jacobian):
             return
-        reduced = triangle(np.column_stack([jacobian, residual]))
+        reduced = triangle(jacobian, residual)
         matrix = np.zeros((len(reduced), len(free)))
         matrix[:, free] = reduced[:, :-1]
         lengths = np.linalg.norm(matrix, axis=0).clip(1e-300)

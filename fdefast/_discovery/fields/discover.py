@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ..._learning.arguments import Array
+from ..._learning.progress import counter
 from ..equation import Equation, Interval, Model, span_intervals
 from ..options import Options
 from ..result import Discovery
@@ -34,7 +35,7 @@ def discover_field(field: FieldData, options: Options) -> Discovery:
         return nothing("the data are constant")
     family, random = Family(samples, options), np.random.default_rng(options.seed)
     given = 0.0 if options.noise is None else float(options.noise[0])
-    with options.counter("fits") as tick:
+    with counter(options.progress, "models fitted") as tick:
         spline = smooth(samples, random)
         search = Search(samples, family, spline, given, tick)
         if len(samples.u) >= _ENOUGH_TO_SEE_CHANGE and not search.leaves_pattern():

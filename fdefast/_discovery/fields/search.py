@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..._learning.arguments import Array
+from ..._learning.progress import Tick
 from ..._solver.errors import SolverError
 from ..equation import PLAUSIBLE
 from .forms import STATIC, Family, Form, Guess, Range
@@ -29,7 +30,7 @@ class Search:
         family: Family,
         spline: Spline,
         given_noise: float,
-        tick: Callable[[], object],
+        tick: Tick,
     ) -> None:
         self._samples, self._family, self._spline = samples, family, spline
         self._given_noise, self._tick = given_noise, tick

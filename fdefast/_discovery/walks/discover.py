@@ -27,7 +27,12 @@ _RESTING = 0.05  # the share of steps of exactly 0 from which a particle is take
 
 @one_blas_thread()
 def discover_walk(
-    path: Any, dt: float = 1.0, *, method: str | None = None, seed: int = 0
+    path: Any,
+    dt: float = 1.0,
+    *,
+    method: str | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
 ) -> Discovery:
     """Finds the equation of a particle's density from its track, or from many tracks.
 
@@ -40,6 +45,7 @@ def discover_walk(
             lengths. NaN marks a missing position.
         dt: The time between two positions.
         method: "surrogate" is the discovery paper's, on counted densities; `seed` is its network's.
+        progress: Whether to show progress. None shows it after five seconds.
 
     Returns:
         The result. Its `simulate(t, tracks=, seed=)` samples new paths, and `simulate(t, x=)`
@@ -54,7 +60,7 @@ def discover_walk(
     if np.ptp(steps) <= 1e-12 * np.nanmax(np.abs(tracks)):
         return Discovery([], False, setting, library, "every step is the same")
     if method == "surrogate":
-        return _by_surrogate(setting, seed)
+        return _by_surrogate(setting, seed, progress)
     rests, ways = np.mean(steps == 0) > _RESTING, _ways(tracks)
     is_ensemble = rests and len(ways) > 1
     lag, used = (max(ways), ways) if is_ensemble else (1, {1: steps})
@@ -75,9 +81,9 @@ def discover_walk(
     return Discovery(models, not verdict, setting, library, verdict, _notes(models[0].equations[0]))
 
 
-def _by_surrogate(setting: WalkSetting, seed: int) -> Discovery:
+def _by_surrogate(setting: WalkSetting, seed: int, progress: bool | None) -> Discovery:
     tracks, library = np.atleast_2d(setting.path), Library.pde()
-    options = Options(library, (0.5, 1.0), (1.05, 2.0), None, seed, None, _DENSITY_PENALTY)
+    options = Options(library, (0.5, 1.0), (1.05, 2.0), None, seed, progress, _DENSITY_PENALTY)
     equation, steps = density_equation(tracks, setting.dt, options), _moves(tracks, 1)
     if not equation.terms:
         return Discovery([], False, setting, library, "no term is worth its penalty")
