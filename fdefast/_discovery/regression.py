@@ -1,8 +1,9 @@
 """Sequentially thresholded ridge regression (STRidge; Rudy, Brunton, Proctor and Kutz, 2017)."""
 
+import itertools
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from .._learning.threads import one_blas_thread
 from .spelling import spell
 
 Support = tuple[int, ...]
+
+_RIDGES = (1e-10, 1e-5, 1e-2)
+_MANY, _STRIDE = 64, 1.2  # among more columns than this, thresholds are this factor apart or more
 
 
 class Regression:
@@ -47,31 +51,65 @@ class Regression:
             kept = kept[large]
         return tuple(kept.tolist()), following
 
-    def path(self, ridges: Iterable[float] = (1e-10, 1e-5, 1e-2)) -> list[Support]:
-        """Every support that some threshold gives, for each ridge weight."""
+    def path(self, ridges: Iterable[float] = _RIDGES, stride: float = 1.0) -> list[Support]:
+        """The supports that thresholds `stride` times apart or more give, for each ridge weight."""
         found: dict[Support, None] = {}
         for ridge in ridges:
             level = 0.0
             while level < math.inf:
-                support, level = self.threshold(level, ridge)
+                support, following = self.threshold(level, ridge)
+                level = max(following, level * stride)
                 found[support] = None
         return list(found)
 
-    def best(self, penalty: float | None, ridges: Iterable[float]) -> tuple[Array, float]:
-        """The coefficients and the loss of the best support on the path."""
+    def grown(self, longest: int, width: int) -> list[Support]:
+        """The `width` best supports of each size, each a column more than one of the size before.
 
-        def loss(support: Support) -> float:
-            left = self.refit(support)[1]
+        Among nearly dependent columns, no threshold may reach a small support that this does.
+        """
+        found: list[Support] = []
+        beam = np.zeros((1, 0), dtype=int)
+        for size in range(min(longest, self.size)):
+            system = self._gram[beam[..., None], beam[:, None]] + 1e-12 * np.eye(size)
+            shares = np.linalg.solve(system, self._gram[beam])  # of each column in each support
+            lengths = 1 - np.einsum("bij,bij->bj", shares, self._gram[beam])
+            moments = self._moments - np.einsum("bij,bi->bj", shares, self._moments[beam])
+            own = np.linalg.solve(system, self._moments[beam, None])[..., 0] * self._moments[beam]
+            gains = own.sum(1, keepdims=True) + moments**2 / lengths.clip(1e-10)
+            np.put_along_axis(gains, beam, -1, 1)
+            best = np.argsort(-gains, axis=None)[: min(width * (size + 1), (gains > -1).sum())]
+            pairs = zip(*np.unravel_index(best, gains.shape), strict=True)
+            grown = dict.fromkeys(tuple(sorted([*beam[i].tolist(), int(j)])) for i, j in pairs)
+            beam = np.array(list(grown)[:width])
+            found += list(grown)[:width]
+        return found
+
+    def best(self, penalty: float | None, ridges: Iterable[float]) -> Array:
+        """The coefficients of the best support on the path."""
+
+        def loss(left: float, size: int) -> float:
             if penalty is not None:
-                return left + penalty * len(support)
+                return left + penalty * size
             # Extended BIC. Below the floor, what is left is the rounding of single precision.
             price = math.log(self.rows) + 2 * math.log(self.size)
-            freedom = max(self.rows - len(support), 1)
-            return self.rows * math.log(max(left, 1e-13) / freedom) + price * len(support)
+            return self.rows * math.log(max(left, 1e-13) / max(self.rows - size, 1)) + price * size
 
-        losses = {support: loss(support) for support in self.path(ridges)}
-        winner = min(losses, key=losses.__getitem__)
-        return self.refit(winner)[0], losses[winner]
+        least_left = self.refit(tuple(range(self.size)))[1]
+        winner, lowest = np.zeros(self.size), math.inf
+        for support in sorted(self.path(ridges, _STRIDE if self.size > _MANY else 1), key=len):
+            if loss(least_left, len(support)) >= lowest:
+                break
+            coefficients, left = self.refit(support)
+            if (own := loss(left, len(support))) < lowest:
+                winner, lowest = coefficients, own
+        return winner
+
+
+def nearby_supports(support: Support, count: int) -> Iterator[Support]:
+    """Itself, and those that drop, add or exchange a term. New terms are of the first `count`."""
+    added = [(), *((term,) for term in range(count) if term not in support)]
+    for kept in (support, *itertools.combinations(support, max(len(support) - 1, 0))):
+        yield from (tuple(sorted(kept + new)) for new in added)
 
 
 def independent_columns(
@@ -79,14 +117,19 @@ def independent_columns(
 ) -> tuple[list[int], list[str]]:
     """The columns that earlier ones do not span, and a sentence on each of the others."""
     norms = column_lengths(columns)
-    unit = triangle(columns / norms)
+    unit = triangle(columns) / norms
+    basis = np.zeros((len(names), len(unit)))  # orthonormal, in its first len(kept) rows
     kept: list[int] = []
     sentences = []
     for index, name in enumerate(names):
-        weights = np.linalg.lstsq(unit[:, kept], unit[:, index], None)[0]
-        if np.linalg.norm(unit[:, index] - unit[:, kept] @ weights) > tolerance:
+        rest, known = unit[:, index], basis[: len(kept)]
+        for _ in range(2):  # the second pass removes the first one's rounding
+            rest = rest - (known @ rest) @ known
+        if (length := np.linalg.norm(rest)) > tolerance:
+            basis[len(kept)] = rest / length
             kept.append(index)
             continue
+        weights = np.linalg.lstsq(unit[:, kept], unit[:, index], None)[0]
         parts = {
             names[other]: weight * norms[index] / norms[other]
             for other, weight in zip(kept, weights, strict=True)
@@ -108,7 +151,8 @@ def stridge(
     """Sparse coefficients such that `library @ coefficients` is close to `target`.
 
     Columns and target are scaled to unit length, so units do not matter. Every threshold that
-    changes the outcome is tried, and the chosen columns are refitted without any penalty.
+    changes the outcome is tried (for over 64 columns, in steps of 20 %), and the chosen columns are
+    refitted without any penalty.
 
     Args:
         library: `(rows, terms)`.
@@ -142,11 +186,12 @@ def stridge(
             "give more rows, a penalty or a threshold"
         )
     found = np.zeros((columns.shape[1], targets[0].size))
+    columns = columns if len(kept) == len(found) else columns[:, kept]
     for index, column in enumerate(targets.reshape(len(targets), -1).T if kept else ()):
-        problem = Regression(columns[:, kept], column)
+        problem = Regression(columns, column)
         if threshold is None:
-            ridges = (1e-10, 1e-5, 1e-2) if ridge is None else (ridge,)
-            found[kept, index] = problem.best(penalty, ridges)[0]
+            ridges = _RIDGES if ridge is None else (ridge,)
+            found[kept, index] = problem.best(penalty, ridges)
         else:
             support = problem.threshold(threshold, 1e-5 if ridge is None else ridge)[0]
             found[kept, index] = problem.refit(support)[0]

@@ -190,7 +190,7 @@ def _alternate(
 ) -> Equation:
     library = options.library
     has_rate = np.array([f"{state}_t" in term.variables for term in library])
-    degrees = np.array([sum((term.powers or {}).values()) for term in library])
+    degrees = np.array([term.degree or 0 for term in library])
     prices = options.penalty * (1 + degrees.clip(1)) / 2  # of two equal fits, the simpler wins
     is_curve = not any("_x" in name for name in library.variables)
 

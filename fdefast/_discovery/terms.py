@@ -61,6 +61,10 @@ class Term:
         """The power of each variable, or None if the term is not a monomial."""
         return None if self.function is not None else _powers(_parse(self.name))
 
+    @property
+    def degree(self) -> int | None:
+        return None if self.powers is None else sum(self.powers.values())
+
     def __call__(self, variables: Mapping[str, Any]) -> Any:
         """The term's values, from NumPy arrays or tensors. A constant comes back as a number."""
         if self.function is None:

@@ -79,7 +79,7 @@ def fit(
 
     simulation = Simulation(data, model.make_f, model.start, _RTOL)
     start = simulation.unknowns(model.start, orders)
-    lower, upper = simulation.bounds(start, order_range)
+    lower, upper = simulation.bounds(start, order_range, is_scaled=False)
     limits = lower._replace(parameters=low), upper._replace(parameters=high)
     if (free := (limits[0].flat() < limits[1].flat()).sum()) > data.observed.sum():
         raise ValueError(f"y has {data.observed.sum()} values, too few for {free} unknowns")

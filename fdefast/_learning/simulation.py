@@ -14,6 +14,7 @@ from .least_squares import Solution, least_squares
 from .progress import Tick
 
 _MOST_JACOBIAN_ENTRIES = 10**8
+_FARTHEST = 1e9, 1e3  # that a scaled coefficient, and a scaled initial state, may go
 
 
 class Unknowns(NamedTuple):
@@ -95,17 +96,24 @@ class Simulation:
         return residual, jacobian
 
     def bounds(
-        self, at: Unknowns, alpha_bounds: tuple[ArrayLike, ArrayLike]
+        self, at: Unknowns, alpha_bounds: tuple[ArrayLike, ArrayLike], is_scaled: bool = True
     ) -> tuple[Unknowns, Unknowns]:
-        """Free parameters, y0 free unless the data give it, dy0 free if the order may pass 1."""
+        """Free parameters, y0 free unless the data give it, dy0 free if the order may pass 1.
+
+        Where data and terms are of size 1, values far beyond that are kept out: an unknown that
+        has lost its effect would run away, and the solver takes long to fail on such a model.
+        """
+        coefficient, state = _FARTHEST if is_scaled else (math.inf, math.inf)
 
         def side(sign: float, orders: ArrayLike) -> Unknowns:
-            far = np.full(at.y0.shape, sign * math.inf)
+            far = np.full(at.y0.shape, sign * state)
             return Unknowns(
-                np.full(len(at.parameters), sign * math.inf),
+                np.full(len(at.parameters), sign * coefficient),
                 np.where(np.asarray(orders) > 0, orders, LOWEST_ORDER) * np.ones(len(at.alpha)),
                 far if self.data.y0 is None else self.data.y0,
-                np.where(np.asarray(alpha_bounds[1]) > 1, far, 0.0),
+                np.full(
+                    far.shape, np.where(np.asarray(alpha_bounds[1]) > 1, sign * coefficient, 0)
+                ),
             )
 
         return side(-1, alpha_bounds[0]), side(1, alpha_bounds[1])
@@ -113,9 +121,9 @@ class Simulation:
     def fit(
         self,
         start: Unknowns,
-        bounds: tuple[Unknowns, Unknowns] | None = None,
+        bounds: tuple[Unknowns, Unknowns],
+        weights: ArrayLike,
         *,
-        weights: ArrayLike | None = None,
         tolerance: float = 0.01,
         max_evaluations: int = 100,
         least_gain: float = 0.0,
@@ -124,16 +132,15 @@ class Simulation:
         """Least squares from `start`. Raises SolverError if the start itself cannot be solved.
 
         Args:
-            bounds: The lower and the upper ones, by default `self.bounds(start, (0, 1))`. An entry
-                whose two bounds are equal is held there.
-            weights: One over the noise, broadcast to data.y; by default one over `data.scale`.
+            bounds: The lower and the upper ones. An entry whose two are equal is held there.
+            weights: One over the noise, broadcast to data.y.
             tolerance, max_evaluations, least_gain: As for `least_squares`.
             tick: Called before each solve.
         """
-        lower, upper = (side.flat() for side in bounds or self.bounds(start, (0, 1)))
+        lower, upper = (side.flat() for side in bounds)
         free, flat = lower < upper, start.flat().clip(lower, upper)
         require_room(self.data, int(free.sum()))
-        scales = np.asarray(1 / self.data.scale if weights is None else weights)
+        scales = np.asarray(weights)
 
         def filled(x: Array) -> Unknowns:
             values = flat.copy()

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from ..._learning.arguments import Array
-from ..._learning.data import Data
+from ..._learning.data import Data, even_spacing
 from ..._learning.noise import examine
 from ..._learning.progress import Tick, counter
-from ..._learning.simulation import Simulation, Unknowns
+from ..._learning.simulation import Simulation, Unknowns, require_room
 from ..._solver.errors import SolverError
 from ..equation import PLAUSIBLE
 from ..options import Options
@@ -18,31 +18,43 @@ from ..regression import independent_columns
 from ..result import Discovery
 from ..terms import Library
 from .estimates import describe, remarks
-from .proposals import Proposal, WeakForm
+from .proposals import SPARSE, Proposal, WeakForm
 from .scaled import Scaled
 from .search import EXACT, Fit, Form, Search
 from .setting import Curves
 
-_SPARSE = 4  # terms in an equation
 _MOST_GROWTH = 1e5  # of a change in the start
 _MOST_COEFFICIENTS = 1000
-# Simulated data carry their solver's error. This misfit is forgiven, as a share of the state's
-# spread, but only if any model of fewer terms is far worse: a series gains little with each term.
+_MOST_GRADUAL = 5  # proposals that get a second, gradual fit although the first did not fail
+# Data from a fixed-step solver carry its error. On their even grid this misfit is forgiven, as a
+# share of the state's spread, but only if any model of fewer terms is far worse: a series gains
+# little with each term.
 _SOLVER_ERROR, _CLEAR_LEAD = 1e-3, 30.0
+_SLIGHT = 0.01  # of the spread: a misfit that few instruments could tell from their own error
 
 
 def discover_curves(data: Data, options: Options, fallback: Library | None = None) -> Discovery:
-    """`fallback` is a larger library, whose outcome counts only if it is adequate and sparse."""
+    """`fallback` is a larger library, whose outcome counts only if it is adequate and sparse.
+
+    It is tried where no model is adequate, or only a long one that may be a series for another.
+    """
+    require_room(data, data.start.size if data.y0 is None else 1)
     with np.errstate(over="ignore"), counter(options.progress, "models fitted") as tick:
         found = _discover(data, options, tick)
-        if found.candidates and not found.adequate and fallback:
-            wider = _discover(data, dataclasses.replace(options, library=fallback), tick)
-            if wider.adequate and all(len(each.terms) <= _SPARSE for each in wider.equations):
+        if fallback and found.candidates and not _is_simple(found):
+            closest = min(model.rms for model in found.candidates)
+            wider = _discover(data, dataclasses.replace(options, library=fallback), tick, closest)
+            if _is_simple(wider):
                 return wider
     return found
 
 
-def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
+def _is_simple(found: Discovery) -> bool:
+    return found.adequate and all(len(each.terms) <= SPARSE for each in found.equations)
+
+
+def _discover(data: Data, options: Options, tick: Tick, rival: float = math.inf) -> Discovery:
+    """Gives up early if no proposal comes near the `rival` model's rms."""
     setting, offered = Curves.of(data), options.library
     known = {*data.names, *data.input_names, "t"}
     library = Library(term for term in offered if known.issuperset(term.variables))
@@ -79,7 +91,10 @@ def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
         tick()
     if found := _before_chaos(scaled, [ranked[0] for ranked in proposals], options, tick):
         return dataclasses.replace(found, setting=setting)
-    search = _search(scaled, proposals, options, tick)
+    search = _fit_proposals(scaled, proposals, options, tick)
+    if search.closest.rms(scaled.state_units) > 2 * rival:
+        return Discovery([], False, setting, offered, "these terms do no better", notes)
+    search = _climbed(search)
     fits, adequate = _plausible(search)
     if not any(fit.form.terms for fit in fits) or (
         adequate and not all(fit.form.terms for fit in fits)
@@ -148,7 +163,9 @@ def _combined(mix: list[Proposal]) -> tuple[Form, Array, Unknowns]:
     return Form(terms, (0,) * len(mix)), coefficients, Unknowns(np.zeros(0), orders, y0, 0 * y0)
 
 
-def _search(scaled: Scaled, ranked: list[list[Proposal]], options: Options, tick: Tick) -> Search:
+def _fit_proposals(
+    scaled: Scaled, ranked: list[list[Proposal]], options: Options, tick: Tick
+) -> Search:
     data = scaled.data
     search = Search(scaled, options, np.maximum(scaled.noise, 1e-3 * data.scale), tick)
     still = Unknowns(np.zeros(0), np.ones(data.dim), data.start, np.zeros(data.start.shape))
@@ -162,13 +179,17 @@ def _search(scaled: Scaled, ranked: list[list[Proposal]], options: Options, tick
         for state, proposals in enumerate(ranked)
         for other in proposals[1 : 16 if data.dim == 1 else 3]
     ]
-    for mix in mixes:
+    for rank, mix in enumerate(mixes):
         form, coefficients, start = _combined(mix)
         fit = search.fit(form, coefficients, start)
-        if fit is None or not search.closest.is_white:
+        if not search.closest.is_white and (fit is None or rank < _MOST_GRADUAL):
             search.fit(form, coefficients, start, gradually=True)
         if data.dim > 1 and search.closest.is_white and search.closest.form.terms:
             break
+    return search
+
+
+def _climbed(search: Search) -> Search:
     for _ in range(3):
         search.climb()
         previous, search = search, search.reweighted()
@@ -185,17 +206,17 @@ def _plausible(search: Search) -> tuple[list[Fit], bool]:
         fits = [fit for fit in fits if not fit.form.terms > fits[0].form.terms]
     adequate = bool(_explained(search, fits[0]).all())
     if not adequate or (search.options.noise is not None and not fits[0].is_white):
+        is_grid = all(even_spacing(times) for times in search.data.t)
         for smaller, fit in itertools.pairwise(sizes):
             lead = _misfit(search, smaller).max() / _misfit(search, fit).max()
-            is_close = _misfit(search, fit) < _SOLVER_ERROR * (lead > _CLEAR_LEAD)
+            is_close = _misfit(search, fit) < _SOLVER_ERROR * (is_grid and lead > _CLEAR_LEAD)
             if (is_close | _explained(search, fit)).all():
                 return [fit], True
     if not adequate:
         # Without a likelihood to trust, a smaller model that fits less well stays in the running.
         fits += sizes[::-1]
         # So does the closest linear one, as the usual baseline.
-        powers = [term.powers for term in search.scaled.library]
-        is_linear = np.array([each is not None and sum(each.values()) < 2 for each in powers])
+        is_linear = np.array([term.degree in (0, 1) for term in search.scaled.library])
         linear = [fit for _, fit in ranked if not fit.chosen[:, ~is_linear].any()]
         fits += sorted(linear, key=lambda fit: fit.fitted.solution.cost)[:1]
     distinct: dict[frozenset[tuple[int, int]], Fit] = {}
@@ -228,7 +249,13 @@ def _describe_misfit(search: Search, fit: Fit) -> str:
     noise = (
         min(left.noise, scaled.noise[state] or math.inf) * unit if given is None else given[state]
     )
-    return (
+    verdict = (
         f"the best leaves a systematic misfit in {scaled.names[state]}, with an rms of "
         f"{left.rms * unit:.2g} against a noise of {noise:.2g}"
     )
+    if given is None and misfit.max() < _SLIGHT:
+        verdict += (
+            f". That is only {misfit[state]:.2%} of the spread: if the data were smoothed or "
+            "digitised, give the error that they may have as the noise"
+        )
+    return verdict

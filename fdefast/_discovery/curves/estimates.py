@@ -33,7 +33,7 @@ def describe(search: Search, fits: list[Fit]) -> list[Model]:
             Model(
                 tuple(_equation(search, fit, state, orders[state]) for state in range(dim)),
                 fit.values.y0 * units,
-                float(np.sqrt(np.nanmean((fit.residual * units) ** 2))),
+                fit.rms(units),
                 max(scores[fit.form] - scores[best.form], 0.0),
                 {"dy0": slope} if slope.any() else {},
             )
@@ -114,6 +114,14 @@ def remarks(search: Search, fit: Fit, model: Model, adequate: bool) -> list[str]
         ):
             notes.append(
                 f"the order of {equation.state} may be anywhere from {start:.2f} to {end:.2f}"
+            )
+    for equation in model.equations if adequate else ():
+        library = [term for term in search.scaled.library if term.name in equation.terms]
+        is_curved = any(term.degree and term.degree > 1 for term in library)
+        if is_curved and len(library) >= max(4, 0.75 * len(search.scaled.library)):
+            notes.append(
+                f"the equation of {equation.state} needs most of the terms on offer, so it may "
+                "be a series for a function that the library lacks"
             )
     return notes
 

@@ -17,6 +17,7 @@ from ..orders import search_orders
 from ..regression import Regression, Support
 from .scaled import Scaled
 
+SPARSE = 4  # terms in an equation
 _WINDOWS, _MOST_SAMPLES = 100, 1200
 _MOST_TERMS_TO_ENUMERATE = 5
 _LEAST_NOISE = 1e-3  # of a state's spread: it stands for the error of the quadrature
@@ -107,7 +108,7 @@ class WeakForm:
             problem = Regression(rows[:, :-1], rows[:, -1])
             total, count = rows[:, -1] @ rows[:, -1], len(rows)
             price, proposals = math.log(count) + 2 * math.log(self._size), {}
-            for support in supports or self._subsets or problem.path():
+            for support in supports or self._subsets or _promising(problem):
                 coefficients, left = problem.refit(support)
                 # Chi-square near its expected value, and forgiving where the noise was underrated.
                 score = 2 * count * math.log1p(left * total / count) + price * len(support)
@@ -163,3 +164,7 @@ class WeakForm:
         shares = np.linalg.lstsq(starts, rows, None)[0]
         offset = shares[0] if self._data.y0 is None else np.zeros(rows.shape[1])
         return rows - starts @ shares, offset
+
+
+def _promising(problem: Regression) -> list[Support]:
+    return list(dict.fromkeys([*problem.path(stride=1.6), *problem.grown(SPARSE, 4)]))

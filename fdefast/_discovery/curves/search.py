@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ..._learning.simulation import Fitted, Simulation, Unknowns
 from ..._solver.errors import SolverError
 from ..equation import PLAUSIBLE
 from ..options import Options
+from ..regression import Regression, nearby_supports
 from .scaled import Scaled
 
 _MOST_FITS = 120  # in one climb
@@ -50,6 +52,9 @@ class Fit:
         matrix[self.chosen] = self.values.parameters
         return matrix
 
+    def rms(self, units: Array) -> float:
+        return float(np.sqrt(np.nanmean((self.residual * units) ** 2)))
+
     @functools.cached_property
     def spectra(self) -> list[Spectrum]:
         """Of each state's weighted residual."""
@@ -78,7 +83,7 @@ class Search:
         self._integers = [order for order in (1, 2) if low <= order <= high and low < high]
         # Among equally good terms the one of lower degree wins, and then the earlier one.
         self._surcharges = [
-            1.5 * max(sum((term.powers or {}).values()) - 1, 0) + 1e-3 * index
+            1.5 * max((term.degree or 0) - 1, 0) + 1e-3 * index
             for index, term in enumerate(scaled.library)
         ]
 
@@ -189,8 +194,17 @@ class Search:
         data = self.data.part(times=slice(length))
         simulation = Simulation(data, self.scaled.make_f(chosen), start.parameters, self._rtol)
         bounds = simulation.bounds(start, self._order_bounds(form))
-        weights = self.weights[:, :length]
-        return simulation.fit(start, bounds, weights=weights, tolerance=0.05, max_evaluations=40)
+        is_whole = length == self.data.t.shape[1]
+        # Where every model misfits, many crawl along valleys for gains that the score ignores.
+        misfits = bool(self.fits) and not self.closest.is_white
+        return simulation.fit(
+            start,
+            bounds,
+            weights=self.weights[:, :length],
+            tolerance=0.05 if is_whole else 0.5,
+            max_evaluations=40 if is_whole else 12,
+            least_gain=0.5 / self.independent if misfits else 0.0,
+        )
 
     def _order_bounds(self, form: Form) -> tuple[Array, Array]:
         whole, (low, high) = np.array(form.whole), self.options.alpha_bounds
@@ -219,7 +233,7 @@ class Search:
         matrix[:, free] = reduced[:, :-1]
         lengths = np.linalg.norm(matrix, axis=0).clip(1e-300)
         forecasts = []
-        for form in self._neighbours(fit):
+        for form in self._neighbours(fit, matrix / lengths, reduced[:, -1], lengths):
             flat, moving = at.flat(), free.copy()
             moving[:size] = False
             moving[[state * self._shape[1] + term for state, term in form.terms]] = True
@@ -246,14 +260,35 @@ class Search:
             if found:
                 best_score = min(best_score, self._score(form, found.fitted.solution.cost, count))
 
-    def _neighbours(self, fit: Fit) -> Iterator[Form]:
-        """One term more, less or exchanged, or one order held or let go."""
-        terms, whole = fit.form
-        absent = [(int(state), int(term)) for state, term in np.argwhere(~fit.chosen)]
-        yield from (Form(terms | {new}, whole) for new in absent)
-        for old in sorted(terms):
-            yield Form(terms - {old}, whole)
-            yield from (Form(terms - {old} | {new}, whole) for new in absent if new[0] == old[0])
+    def _neighbours(
+        self, fit: Fit, matrix: Array, residual: Array, lengths: Array
+    ) -> Iterator[Form]:
+        """One order held or let go, or other terms in one equation.
+
+        Those are the best that add, drop or exchange a term, or are chosen afresh. `matrix` is the
+        Jacobian in every unknown, with its columns divided by `lengths`.
+        """
+        (terms, whole), (dim, size) = fit.form, self._shape
+        is_free = np.asarray(matrix.any(0))
+        is_free[: dim * size] = fit.chosen.ravel()
+        is_free[dim * size + np.flatnonzero(whole)] = False
+        for state, chosen in enumerate(fit.chosen):
+            own, others = slice(state * size, (state + 1) * size), is_free.copy()
+            others[own] = False
+            target = matrix[:, own] @ (fit.coefficients[state] * lengths[own]) - residual
+            both = np.column_stack([matrix[:, own], target])
+            both -= matrix[:, others] @ np.linalg.lstsq(matrix[:, others], both, 1e-10)[0]
+            problem, present = (
+                Regression(both[:, :-1], both[:, -1]),
+                np.flatnonzero(chosen).tolist(),
+            )
+            found = {*nearby_supports(tuple(present), size), *problem.grown(len(present), 4)}
+            kept = frozenset(entry for entry in terms if entry[0] != state)
+            ranked = sorted(found, key=lambda each: (len(each), problem.refit(each)[1], each))
+            for _, alike in itertools.groupby(ranked, len):
+                for support in itertools.islice(alike, 12):
+                    if list(support) != present:
+                        yield Form(kept | {(state, term) for term in support}, whole)
         for state, held in enumerate(whole):
             for order in {0, *self._integers} - {held}:
                 yield Form(terms, (*whole[:state], order, *whole[state + 1 :]))

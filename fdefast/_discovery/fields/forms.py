@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._learning.arguments import Array
 from ..options import Options
-from ..regression import Support
+from ..regression import Support, nearby_supports
 from ..terms import Library
 from .samples import Samples
 from .space import fractional_variables
@@ -71,7 +71,7 @@ class Family:
         self._order_price = math.log(len(samples.u))
         self.term_price = self._order_price + 2 * math.log(self.offered)
         # Of two terms that do equally well, like u_x and u*u_x at a large u, the plainer wins.
-        degrees = [2 if term.powers is None else sum(term.powers.values()) for term in self.library]
+        degrees = [2 if term.degree is None else term.degree for term in self.library]
         self._prices = [self.term_price + 2 * max(degree - 1, 0) for degree in degrees]
 
     def has_beta(self, support: Support) -> bool:
@@ -111,11 +111,9 @@ class Family:
 
         They draw on the first `count` terms.
         """
-        others = [term for term in range(count) if term not in support]
-        shorter = [support, *itertools.combinations(support, max(len(support) - 1, 0))]
-        for kept, added in itertools.product(shorter, [(), *((term,) for term in others)]):
-            if len(kept + added) <= MOST_TERMS:
-                yield from self.forms(tuple(sorted(kept + added)))
+        for other in nearby_supports(support, count):
+            if len(other) <= MOST_TERMS:
+                yield from self.forms(other)
 
 
 def grid(ranges: list[Range]) -> list[tuple[float, Range]]:
