@@ -134,16 +134,13 @@ class Fitter:
         starts = [self._imitation(guide, model) for guide in guides]
         if not (guides and guides[0].leaves_noise):
             starts += self._regressions(model)
-        start = (
-            min(starts, key=lambda x: _cost(simulation, x, noise * self.noise_profile))
-            if starts[1:]
-            else starts[0]
-        )
+        weights = 1 / (noise * self.noise_profile)
+        start = min(starts, key=lambda x: simulation.cost(x, weights)) if starts[1:] else starts[0]
         try:
             fitted = simulation.fit(
                 start,
                 simulation.bounds(start, self._alpha_bounds),
-                weights=1 / (noise * self.noise_profile),
+                weights,
                 tolerance=0.2,
                 max_evaluations=evaluations,
             )
@@ -244,14 +241,6 @@ class Fitter:
 
 def misfit_of(residuals: Array) -> Array:
     return np.maximum(np.sqrt(np.nanmean(residuals**2, (0, 1))), FINEST_MISFIT)
-
-
-@np.errstate(over="ignore")
-def _cost(simulation: Simulation, at: Unknowns, noise: Array) -> float:
-    try:
-        return float(np.nansum(((simulation.states(at) - simulation.data.y) / noise) ** 2))
-    except SolverError:
-        return math.inf
 
 
 def _path(data: Data, row: int) -> Array:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._solver.errors import SolverError
 from .._solver.sensitivity import MakeF, Sensitivity, Trajectory
 from .arguments import LOWEST_ORDER, Array
 from .data import Data
@@ -75,6 +76,14 @@ class Simulation:
     def states(self, at: Unknowns) -> Array:
         """The solution, shaped like data.y. Raises SolverError where it blows up."""
         return np.stack([self._solve(at, row, False).y for row in range(self.data.batch)])
+
+    @np.errstate(over="ignore")
+    def cost(self, at: Unknowns, weights: Array) -> float:
+        """The sum of the squared weighted residuals; infinite where the solution blows up."""
+        try:
+            return float(np.nansum(((self.states(at) - self.data.y) * weights) ** 2))
+        except SolverError:
+            return math.inf
 
     def linearise(self, at: Unknowns, weights: ArrayLike, free: np.ndarray) -> tuple[Array, Array]:
         """weights * (solution - data) where observed, and its Jacobian in at.flat()[free]."""

@@ -53,8 +53,8 @@ def _is_simple(found: Discovery) -> bool:
     return found.adequate and all(len(each.terms) <= SPARSE for each in found.equations)
 
 
-def _discover(data: Data, options: Options, tick: Tick, rival: float = math.inf) -> Discovery:
-    """Gives up early if no proposal comes near the `rival` model's rms."""
+def _discover(data: Data, options: Options, tick: Tick, rival: float | None = None) -> Discovery:
+    """Given a `rival` model's rms, it goes on only if a short proposal clearly does better."""
     setting, offered = Curves.of(data), options.library
     known = {*data.names, *data.input_names, "t"}
     library = Library(term for term in offered if known.issuperset(term.variables))
@@ -87,12 +87,15 @@ def _discover(data: Data, options: Options, tick: Tick, rival: float = math.inf)
             scaled = Scaled(data, library.select(kept))
     weak, proposals = WeakForm(scaled), []
     for state in range(data.dim):
-        proposals.append(weak.propose(state, options.alpha_bounds))
+        ranked = weak.propose(state, options.alpha_bounds)
+        short = [each for each in ranked if np.count_nonzero(each.coefficients) <= SPARSE + 1]
+        proposals.append(ranked if rival is None else short or ranked[:1])
         tick()
     if found := _before_chaos(scaled, [ranked[0] for ranked in proposals], options, tick):
         return dataclasses.replace(found, setting=setting)
     search = _fit_proposals(scaled, proposals, options, tick)
-    if search.closest.rms(scaled.state_units) > 2 * rival:
+    closest = search.closest
+    if rival is not None and not closest.is_white and closest.rms(scaled.state_units) > 0.8 * rival:
         return Discovery([], False, setting, offered, "these terms do no better", notes)
     search = _climbed(search)
     fits, adequate = _plausible(search)
@@ -218,7 +221,7 @@ def _plausible(search: Search) -> tuple[list[Fit], bool]:
         # So does the closest linear one, as the usual baseline.
         is_linear = np.array([term.degree in (0, 1) for term in search.scaled.library])
         linear = [fit for _, fit in ranked if not fit.chosen[:, ~is_linear].any()]
-        fits += sorted(linear, key=lambda fit: fit.fitted.solution.cost)[:1]
+        fits += sorted(linear, key=lambda fit: fit.cost)[:1]
     distinct: dict[frozenset[tuple[int, int]], Fit] = {}
     for fit in fits:
         distinct.setdefault(fit.form.terms, fit)

@@ -23,6 +23,7 @@ from ..regression import Regression, nearby_supports
 from .scaled import Scaled
 
 _MOST_FITS = 120  # in one climb
+_LEAST_GAIN = 0.02  # of the cost, in three steps of a fit that leaves misfit
 EXACT = 1e-5  # of a state's spread: a smaller misfit is the solver's, or the data's rounding
 
 
@@ -45,6 +46,10 @@ class Fit:
     @property
     def values(self) -> Unknowns:
         return self.fitted.values
+
+    @property
+    def cost(self) -> float:
+        return self.fitted.solution.cost
 
     @property
     def coefficients(self) -> Array:
@@ -89,7 +94,7 @@ class Search:
 
     @property
     def closest(self) -> Fit:
-        return min(self.fits.values(), key=lambda fit: fit.fitted.solution.cost)
+        return min(self.fits.values(), key=lambda fit: fit.cost)
 
     @property
     def independent(self) -> float:
@@ -98,10 +103,7 @@ class Search:
 
     def ranked(self) -> list[tuple[float, Fit]]:
         count = self.independent
-        scores = [
-            (self._score(fit.form, fit.fitted.solution.cost, count), fit)
-            for fit in self.fits.values()
-        ]
+        scores = [(self._score(fit.form, fit.cost, count), fit) for fit in self.fits.values()]
         return sorted(scores, key=lambda pair: pair[0])
 
     def fit(
@@ -113,9 +115,7 @@ class Search:
         """
         self.tick()
         self._tries[form] = self._tries.get(form, 0) + 1
-        chosen = np.zeros(self._shape, dtype=bool)
-        for entry in form.terms:
-            chosen[entry] = True
+        chosen = self._chosen(form)
         values, times = start._replace(parameters=coefficients[chosen]), self.data.t.shape[1]
         for share in (0.1, 0.2, 0.35, 0.5, 0.7) if gradually else ():
             length = int(share * times)
@@ -126,7 +126,7 @@ class Search:
             fitted = self._fit_first(times, form, chosen, values)
         except SolverError:
             return self.fits.get(form)
-        if form not in self.fits or fitted.solution.cost < self.fits[form].fitted.solution.cost:
+        if form not in self.fits or fitted.solution.cost < self.fits[form].cost:
             residual = np.full(self.data.y.shape, np.nan)
             residual[self.data.observed] = fitted.solution.residual
             self.fits[form] = Fit(form, chosen, fitted, residual / self.weights, self.weights)
@@ -178,6 +178,12 @@ class Search:
         by_size = {len(fit.form.terms): fit for fit in reversed(fits)}
         return [by_size[size] for size in sorted(by_size) if size <= len(fits[0].form.terms)]
 
+    def _chosen(self, form: Form) -> np.ndarray:
+        chosen = np.zeros(self._shape, dtype=bool)
+        for entry in form.terms:
+            chosen[entry] = True
+        return chosen
+
     def _score(self, form: Form, cost: float, count: float) -> float:
         """The extended BIC, for `count` independent values with noise of an unknown size."""
         orders = form.whole.count(0) if self._integers else 0
@@ -195,7 +201,7 @@ class Search:
         simulation = Simulation(data, self.scaled.make_f(chosen), start.parameters, self._rtol)
         bounds = simulation.bounds(start, self._order_bounds(form))
         is_whole = length == self.data.t.shape[1]
-        # Where every model misfits, many crawl along valleys for gains that the score ignores.
+        # Where every model misfits, many crawl along valleys for gains that change no verdict.
         misfits = bool(self.fits) and not self.closest.is_white
         return simulation.fit(
             start,
@@ -203,7 +209,7 @@ class Search:
             weights=self.weights[:, :length],
             tolerance=0.05 if is_whole else 0.5,
             max_evaluations=40 if is_whole else 12,
-            least_gain=0.5 / self.independent if misfits else 0.0,
+            least_gain=_LEAST_GAIN if misfits else 0.0,
         )
 
     def _order_bounds(self, form: Form) -> tuple[Array, Array]:
@@ -246,19 +252,28 @@ class Search:
             left = reduced[:, -1] + matrix @ (flat - at.flat())
             score = self._score(form, float(left @ left), count)
             known = self.fits.get(form)
-            reached = self._score(form, known.fitted.solution.cost, count) if known else math.inf
+            reached = self._score(form, known.cost, count) if known else math.inf
             if score < reached - 2 and self._tries.get(form, 0) < 3:
                 forecasts.append((score, form, at.like(flat)))
         forecasts.sort(key=lambda forecast: forecast[0])
         for rank, (score, form, values) in enumerate(forecasts[:8]):
             if score > best_score + 1.5 * PLAUSIBLE and (rank > 1 or fit.is_white):
                 break
-            found = self.fit(form, values.parameters.reshape(self._shape), values)
-            if found is None or self._score(form, found.fitted.solution.cost, count) > score + 20:
-                # The forecast leapt too far; the fit's own values are a safer start.
-                found = self.fit(form, fit.coefficients, fit.values)
+            # A forecast may leap too far, and the fit's own values are then the safer start.
+            kept = at.parameters * self._chosen(form).ravel()
+            starts = [
+                each.clip(lower, upper)
+                for each in (values.flat(), at._replace(parameters=kept).flat())
+            ]
+            starts.sort(key=lambda start: simulation.cost(at.like(start), self.weights))
+            for start in map(at.like, starts):
+                found = self.fit(form, start.parameters.reshape(self._shape), start)
+                if found and (
+                    not fit.is_white or self._score(form, found.cost, count) < score + 20
+                ):
+                    break
             if found:
-                best_score = min(best_score, self._score(form, found.fitted.solution.cost, count))
+                best_score = min(best_score, self._score(form, found.cost, count))
 
     def _neighbours(
         self, fit: Fit, matrix: Array, residual: Array, lengths: Array
