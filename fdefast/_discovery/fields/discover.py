@@ -45,12 +45,13 @@ def discover_field(field: FieldData, options: Options) -> Discovery:
         models = _candidates(search, family, samples)
         is_static = any(fit.form == STATIC for fit in search.plausible())
         verdict = _doubt(search, family, samples, given)
-        if not verdict and (rival := search.challenge(outside)) and not search.leaves_pattern():
-            equation = _equation(rival, family, samples.name, search.unit)
-            verdict = f"terms that the library lacks explain the data better, as in {equation}"
+        notes = [] if verdict else _ambiguities(models)
+        if not verdict and not is_static:
+            rivals = search.challenge(outside)
+            verdict, note = _judge_rivals(search, family, rivals, models)
+            notes = [] if verdict else notes + note
     if is_static:
         return nothing(verdict or _STEADY)
-    notes = [] if verdict else _ambiguities(models)
     return Discovery(models, not verdict, setting, options.library, verdict, notes)
 
 
@@ -69,6 +70,31 @@ def _doubt(search: Search, family: Family, samples: Samples, given: float) -> st
     if (np.abs(best.values[terms]) < errors).any():
         return "the data leave its coefficients open, as when a field merely follows its edges"
     return ""
+
+
+def _judge_rivals(
+    search: Search, family: Family, rivals: list[Fit], models: list[Model]
+) -> tuple[str, list[str]]:
+    """A verdict if terms that the library lacks beat the best model, or a note if they match it."""
+    (best,), own = models[0].equations, [model.equations[0].terms.keys() for model in models]
+    has_offered = any(family.is_offered(fit.form) for fit in rivals)
+    for fit in rivals if not search.leaves_pattern() else ():
+        equation = _equation(fit, family, best.state, search.unit)
+        if family.is_offered(fit.form) or equation.terms.keys() in own:  # u_xx is D_x^2 u
+            continue
+        replaces = best.terms.keys() - equation.terms.keys() - _twins(best.state)
+        if fit is rivals[0] and (
+            replaces or not has_offered or len(equation.terms) < len(best.terms)
+        ):
+            return f"terms that the library lacks explain the data better, as in {equation}", []
+        if replaces:
+            return "", [f"terms that the library lacks do as well, as in {equation}"]
+    return "", []
+
+
+def _twins(name: str) -> set[str]:
+    """An order just short of 2 is no other term than u_xx."""
+    return {f"{name}_xx", *fractional_variables(name)}
 
 
 def _rms(fit: Fit, samples: Samples) -> float:
@@ -149,9 +175,7 @@ def _ambiguities(models: list[Model]) -> list[str]:
             {name: value for name, value in one.terms.items() if name not in other.terms}
             for one, other in ((best, rival), (rival, best))
         )
-        # An order just short of 2 is no other term than u_xx.
-        twins = {f"{best.state}_xx", *fractional_variables(best.state)}
-        if ours and theirs and not {*ours, *theirs} <= twins:
+        if ours and theirs and not {*ours, *theirs} <= _twins(best.state):
             notes.append(
                 f"the terms are dependent on these data: {spell(ours)} acts as {spell(theirs)}"
             )

@@ -17,7 +17,9 @@ from .space import fractional_variables
 Range = tuple[float, float]  # of an order; equal ends fix it
 
 MOST_TERMS = 6
-_FURTHER_TERMS = "@_xx, D_-x^beta @, @_xxxx, @^3, @_x^2"
+_FURTHER_TERMS = (
+    "@_xx, D_-x^beta @, @_xxxx, @^3, @_x^2, @^3*@_x, @*D_x^beta @, @*@_xx + @_x^2, @*@_x^2"
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,11 @@ class Family:
         common = Library.pde(samples.name) + _FURTHER_TERMS.replace("@", samples.name).split(", ")
         known = [term.powers for term in options.library]
         names = options.library.names
-        absent = [term for term in common if term.powers not in known and term.name not in names]
+        absent = [
+            term
+            for term in common
+            if (term.powers is None or term.powers not in known) and term.name not in names
+        ]
         self.library, self.offered = options.library + absent, len(options.library)
         self._samples = samples
         self.alphas = _ranges(options.alpha_bounds, 1.0, 1.02)

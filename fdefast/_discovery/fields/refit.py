@@ -93,8 +93,8 @@ class Refitter:
         matrix of the weighted columns there, with the residual in the place of u."""
         fitted, gram = np.empty(len(self.samples.u)), np.zeros(fields.shape[-1:] * 2)
         weights = self.noise.weights
-        for part, first, to_places, to_samples in self._chunks:
-            at_places = to_places @ fields[first : first + STAGES + 1]
+        for part, first, places, to_samples in self._chunks:
+            at_places = self._to_places[places] @ fields[first : first + STAGES + 1]
             rows = to_samples @ at_places.reshape(-1, len(gram))
             fitted[part] = rows[:, -1] / weights[part]
             rows[:, -1] -= self.samples.u[part] * weights[part]
@@ -102,14 +102,17 @@ class Refitter:
         return fitted, gram
 
     @functools.cached_property
-    def _chunks(self) -> list[tuple[slice, int, Array, Any]]:
+    def _to_places(self) -> Array:
+        return self.space.interpolation(np.unique(self.samples.x))
+
+    @functools.cached_property
+    def _chunks(self) -> list[tuple[slice, int, np.ndarray, Any]]:
         """Runs of samples in one panel. On a grid they share few places, which saves most work."""
         from scipy import sparse
 
         samples, chunks = self.samples, []
         firsts, weights = self.mesh.locate(samples.t)
         weights *= self.noise.weights[:, None]
-        to_all_places = self.space.interpolation(np.unique(samples.x))
         cuts = {*np.flatnonzero(np.diff(firsts)) + 1, *range(0, len(firsts), _CHUNK), len(firsts)}
         for part in itertools.starmap(slice, itertools.pairwise(sorted(cuts))):
             places, which = np.unique(samples.ranks[1][part], return_inverse=True)
@@ -120,7 +123,7 @@ class Refitter:
                 np.arange(len(which) + 1) * (STAGES + 1),
             )
             to_samples = sparse.csr_array(entries, shape=(len(which), len(places) * (STAGES + 1)))
-            chunks.append((part, firsts[part.start], to_all_places[places], to_samples))
+            chunks.append((part, firsts[part.start], places, to_samples))
         return chunks
 
 

@@ -70,8 +70,8 @@ class Search:
         self._tune()
         self._descend(self._leads)
 
-    def challenge(self, proposals: list[Guess]) -> Fit | None:
-        """After `run`, a better fit of other terms that is shorter, or has no offered rival."""
+    def challenge(self, proposals: list[Guess]) -> list[Fit]:
+        """After `run`, the plausible fits once other common terms are on offer too, best first."""
         family, chosen = self._family, set(self.best.form.support)
         for guess in proposals:
             if not chosen <= set(guess.form.support):  # the linearisation will speak for these
@@ -80,14 +80,12 @@ class Search:
         def leads(leader: Fit) -> Iterator[tuple[Guess, Fit]]:
             is_ahead = not family.is_offered(leader.form)
             for guess, excess in self._untried(leader, len(family.library))[:_REFITS_A_ROUND]:
-                if excess < (0 if is_ahead else -PLAUSIBLE):
+                is_longer = len(guess.form.support) > len(chosen)
+                if excess < (0 if is_ahead or is_longer else PLAUSIBLE):
                     yield guess, leader
 
         self._descend(leads)
-        best = self.best
-        close = [fit for fit in self.plausible() if family.is_offered(fit.form)]
-        is_shorter = len(best.form.support) < len(chosen) and not family.is_offered(best.form)
-        return best if is_shorter or not close else None
+        return self.plausible()
 
     def plausible(self) -> list[Fit]:
         """The fits that the data cannot tell from the best, best first."""
