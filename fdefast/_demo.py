@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from ._learning.figures import finished, new_figure
 from ._learning.history import History
 from ._learning.mlp import MLP
 from ._learning.model import NeuralFDE
@@ -45,10 +46,7 @@ def _draw(
     history: History,
     path: pathlib.Path,
 ) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    figure.suptitle(f"Learnt order {model.alpha.item():.3f}, true order {case.alpha}")
+    figure = new_figure(path, 12, 3.6)
     solution, slope, loss = figure.subplots(1, 3)
     solution.plot(case.t, case.y, ".", color="0.7", label="noisy data")
     states = prediction[:, None]
@@ -65,4 +63,4 @@ def _draw(
     for axis in (solution, slope, loss):
         axis.legend()
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=120)
+    finished(figure, path, f"Learnt order {model.alpha.item():.3f}, true order {case.alpha}")

@@ -31,7 +31,7 @@ from .terms import Library, Term
 _LOWEST_ORDER = 0.05
 
 
-@one_blas_thread()
+@one_blas_thread("scipy.linalg")
 def discover(
     t: Any,
     y: Any,
@@ -155,6 +155,6 @@ def _variables(names: Sequence[str]) -> tuple[str, ...]:
 
 def _identifier(name: str) -> str:
     if not name.isidentifier():
-        letters = "".join(each if f"_{each}".isidentifier() else " " for each in name)
-        name = "_".join(letters.split())
+        letters = "".join(each if f"_{each}".isidentifier() else "_" for each in name)
+        name = "_".join(filter(None, letters.split("_")))
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"u{name}"

@@ -1,12 +1,11 @@
 """A discovered equation, and a model: one equation for each state."""
 
-import re
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from .._learning.arguments import Array
-from .spelling import number, spell
+from .spelling import latex_name, latex_sum, number, spell
 
 Interval = tuple[float, float]
 PLAUSIBLE = 6.0  # BIC units above the best model, up to which another is a candidate
@@ -31,13 +30,11 @@ class Equation:
         return f"{left} = {self._with_beta(spell(self.terms))}"
 
     def latex(self) -> str:
-        text = re.sub(r"(\d\.\d+)e\+?(-?)0*(\d+)", r"\1 \\times 10^{\2\3}", str(self))
-        text = re.sub(r"(?<![\\\w])(sin|cos|tanh|tan|exp|log)\(", r"\\\1(", text)
-        text = re.sub(r"\b([A-Za-z])(\d+)(_[tx]+)?\b", _indexed, text)
-        text = re.sub(r"(?<![\\\w{])([A-Za-z][A-Za-z\d]+)", r"\\mathrm{\1}", text)
-        text = re.sub(r"_(-?\w+)", lambda m: "_{" + m[1].replace("_", ",") + "}", text)
-        text = re.sub(r"\^(-?[\d.]+|\([^()]*\))", r"^{\1}", text)
-        return re.sub(r"(?<=[\d}]) (?=[A-Za-z(]|\\(?!times))", r"\\, ", text).replace("*", " ")
+        state = latex_name(self.state, self.state)
+        left = latex_name(f"{self.state}_t", self.state)
+        if self.alpha != 1:
+            left = rf"D_{{t}}^{{{self.alpha:.3f}}}\, {state}"
+        return f"{left} = {latex_sum(self.terms, self.beta, self.state)}"
 
     def describe_intervals(self) -> list[str]:
         values = {"alpha": self.alpha, "beta": self.beta} | self.terms
@@ -50,10 +47,6 @@ class Equation:
 
     def _with_beta(self, text: str) -> str:
         return text if self.beta is None else text.replace("^beta", f"^{self.beta:.3f}")
-
-
-def _indexed(match: re.Match[str]) -> str:
-    return f"{match[1]}_{match[2]}{match[3] or ''}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,15 +8,18 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from .._learning.arguments import Array
-from .._learning.figures import new_figure
+from .._learning.figures import Target, finished, new_figure
 from .._learning.threads import one_blas_thread
 from .equation import Equation, Model
 from .terms import Library, Term
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FORMAT, _VERSION = "fdefast.discovery", 1
 
@@ -96,28 +99,25 @@ class Discovery:
             )
         return "\n".join(lines)
 
-    @one_blas_thread()
+    @one_blas_thread("scipy.linalg")
     def simulate(self, t: Any = None, *, candidate: int = 0, **options: Any) -> Array:
         """A candidate's solution at the times `t` (default: the data's), laid out as the data."""
         return self.setting.simulate(self._model(candidate), self.library, t, **options)
 
-    @one_blas_thread()
-    def plot(self, path: str | os.PathLike[str] | None = None, *, candidate: int = 0) -> Any:
-        """A Matplotlib figure of the data against a candidate, saved if `path` is given."""
-
-        canvas = new_figure(path is not None)
+    @one_blas_thread("scipy.linalg")
+    def plot(self, path: Target = None, *, candidate: int = 0) -> "Figure":
+        """Draws the data against a candidate, and saves them to `path` if there is one."""
+        figure = new_figure(path)
         model = self._model(candidate) if self.candidates else None
-        self.setting.plot(model, self.library, canvas)
-        caption = [] if self.adequate else ["No adequate model"]
-        canvas.suptitle("\n".join([*caption, str(model or "")]), fontsize="medium")
-        if path is not None:
-            canvas.savefig(path)
-        return canvas
+        self.setting.plot(model, self.library, figure)
+        doubt = "" if self.adequate else "No adequate model. The closest, not to be trusted:\n"
+        title = f"{doubt}{model}" if model else f"No equation found: {self.verdict}"
+        return finished(figure, path, title)
 
     def latex(self, *, candidate: int = 0) -> str:
         return self._model(candidate).latex()
 
-    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+    def to_json(self, path: Target = None) -> str:
         """The whole result, data included, as JSON text; written to `path` if that is given."""
         content = {
             "format": _FORMAT,

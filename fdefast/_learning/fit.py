@@ -15,6 +15,7 @@ from .arguments import Array, finite_array, float_array, read_alpha_bounds, whol
 from .data import Data, read_data
 from .fit_result import FitResult
 from .noise import correlation_length
+from .prediction import Predictor
 from .progress import Tick, counter
 from .simulation import Fitted, Simulation, Unknowns
 from .threads import one_blas_thread
@@ -274,6 +275,7 @@ def _result(
     solution = fitted.solution
     verdict = "converged" if solution.converged else f"did not converge: {solution.message}"
     notes = [f"{remark}: {', '.join(names)}" for remark, names in remarks.items() if names]
+    f = model.make_f(torch.tensor(values.parameters, device="cpu"))
     return FitResult(
         found["alpha"],
         {name: found[name] for name in model.shapes},
@@ -283,6 +285,5 @@ def _result(
         data.as_given(data.y - simulation.states(values)),
         solution.converged,
         "; ".join([verdict, *notes]),
-        model.make_f(torch.tensor(values.parameters, device="cpu")),
-        data,
+        Predictor(data, f, values.alpha, values.y0, values.dy0),
     )

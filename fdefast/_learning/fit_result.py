@@ -1,22 +1,16 @@
 """What `fit` returns: the values with their standard errors, predictions and a plot."""
 
 import dataclasses
-import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from .._solver.solve import solve
-from .arguments import Array, float_array
-from .data import Data, read_inputs, read_start, read_times
-from .figures import new_figure
+from .arguments import Array
+from .figures import Target, draw_curves, finished, height_of_curves, new_figure
+from .prediction import Predictor
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_CURVE_POINTS = 400
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,8 +36,7 @@ class FitResult:
     residuals: Array = dataclasses.field(repr=False)
     converged: bool
     message: str
-    _f: Callable[..., torch.Tensor] = dataclasses.field(repr=False)
-    _data: Data = dataclasses.field(repr=False)
+    _predictor: Predictor = dataclasses.field(repr=False)
 
     @property
     def rms(self) -> float:
@@ -58,72 +51,24 @@ class FitResult:
             lines.append(f"  {name} = {_spelt(values[name], 6)} {spread}")
         return "\n".join(lines)
 
-    def predict(self, t: Any, *, inputs: Any = None, y0: Any = None) -> Array:
-        """The model's solution at the times `t`, from `t0` on, with the axes of the data.
+    def predict(self, t: Any = None, *, y0: Any = None, inputs: Any = None) -> Array:
+        """The model's solution, from `t0` on, with the axes of the data.
 
         Args:
-            t: Increasing times: (times,) or (batch, times).
+            t: Increasing times: (times,) or (batch, times). By default the data's.
+            y0: Another state at `t0` than the fitted one, with no initial slope.
             inputs: Samples at `t`. By default the fitted data's, as far as they reach.
-            y0: Another state at `t0` than the fitted one.
         """
-        data = self._data
-        times = read_times(np.atleast_1d(float_array("t", t)), data.batch)
-        if times.min() < data.t0:
-            raise ValueError(f"t must not be before t0 = {data.t0}, but it starts at {times.min()}")
-        if inputs is not None:
-            samples = read_inputs(inputs, times)
-            if samples.shape[2] != len(data.input_names):
-                raise ValueError(
-                    f"inputs has {samples.shape[2]} columns, but the model {len(data.input_names)}"
-                )
-            data = dataclasses.replace(data, t=times, inputs=samples)
-        elif data.inputs is not None and (times[:, -1] > data.t[:, -1]).any():
-            raise ValueError(f"t goes past the inputs, which end at {data.t.max()}: pass inputs=")
-        starts = self._rows(self.y0) if y0 is None else read_start(y0, data.batch, data.dim)
-        rows = [self._solution(data, row, times[row], starts[row]) for row in range(data.batch)]
-        return data.as_given(np.stack(rows))
+        return self._predictor(t, y0, inputs)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot(self, path: Target = None) -> "Figure":
         """Draws the data, the model and the residuals, and saves them to `path` if there is one."""
-
-        data = self._data
-        canvas = new_figure(path is not None)
-        above, below = canvas.subplots(2, sharex=True, height_ratios=(3, 1))
-        residuals, starts = self.residuals.reshape(data.y.shape), self._rows(self.y0)
-        for row, times in enumerate(data.t):
-            fine = np.union1d(times, np.linspace(data.t0, times[-1], _CURVE_POINTS))
-            curve = self._solution(data, row, fine, starts[row])
-            for state, name in enumerate(data.names):
-                colour = f"C{row if data.dim == 1 else state}"
-                above.plot(times, data.y[row, :, state], ".", color=colour, alpha=0.35, ms=4)
-                above.plot(fine, curve[:, state], color=colour, label=None if row else name)
-                below.plot(times, residuals[row, :, state], ".", color=colour, ms=3)
-        if 0 < 1000 * data.t.min() < data.t.max() and np.median(data.t) < data.t.max() / 30:
-            above.set(xscale="log", xlim=(data.t.min(), data.t.max()))
-        verdict = "" if self.converged else " (not converged)"
-        above.set_title(f"order {_spelt(self.alpha, 4)}{verdict}")
-        above.legend()
-        below.axhline(0, color="black", linewidth=0.5)
-        below.set(xlabel="t", ylabel="residual")
-        if path is not None:
-            canvas.savefig(path, dpi=120)
-        return canvas
-
-    def _rows(self, value: Any) -> Array:
-        return np.reshape(value, (self._data.batch, self._data.dim))
-
-    @torch.no_grad()
-    def _solution(self, data: Data, row: int, times: Array, y0: Array) -> Array:
-        grid, u = np.union1d(times, [data.t0]), None
-        if len(grid) == 1:
-            return y0[None]
-        if data.inputs is not None:
-            knots = data.t[row]
-            grid = np.union1d(grid, knots[knots < times[-1]])
-            u = np.stack([np.interp(grid, knots, x) for x in data.inputs[row].T], -1)[None]
-        start, slope = (torch.tensor(x, device="cpu") for x in (y0, self._rows(self.dy0)[row]))
-        y = solve(self._f, grid, start, self.alpha, u=u, dy0=slope)
-        return y[0].numpy()[np.searchsorted(grid, times)]
+        data = self._predictor.data
+        figure = new_figure(path, height=height_of_curves(data))
+        draw_curves(figure, data, self._predictor)
+        values = {"alpha": self.alpha} | self.params
+        shown = [f"{name} = {_spelt(x, 4)}" for name, x in values.items() if np.size(x) <= 4]
+        return finished(figure, path, "Not converged\n" * (not self.converged) + ", ".join(shown))
 
 
 def _spelt(value: Any, digits: int) -> str:

@@ -1,13 +1,12 @@
 """What happened in a training run."""
 
 import dataclasses
-import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from .figures import new_figure
+from .figures import Target, as_text, finished, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,31 +64,32 @@ class History:
 
     def plot(
         self,
-        path: str | os.PathLike[str] | None = None,
+        path: Target = None,
         *,
         axes: Any = None,
         label: str | None = None,
     ) -> "Figure":
         """Draws the loss, the order and its gradient, and saves them to `path` if there is one.
 
+        A dotted line marks each change of stage.
         To compare runs, draw each on the same three `axes` with its own `label`.
         """
         if axes is None:
-            axes = new_figure(path is not None, figsize=(12, 3.5)).subplots(1, 3)
+            axes = new_figure(path, 12, 3.5).subplots(1, 3)
         curves = {"loss": self.loss, "order": self.alpha, "gradient in the order": self.alpha_grad}
+        switches = [at for at in range(1, len(self)) if self.stage[at] != self.stage[at - 1]]
         for axis, (title, values) in zip(axes, curves.items(), strict=True):
             line, *_ = axis.plot([np.ravel(value) for value in values], linewidth=1)
-            line.set_label(label)
-            if switch := self.stage.count("pretrain"):
+            if label:  # a legend skips a label that begins with an underscore
+                line.set_label(as_text(" " * label.startswith("_") + label))
+            for switch in switches:
                 axis.axvline(switch, color=line.get_color(), linestyle=":", linewidth=1)
             axis.set(xlabel="epoch", title=title)
         if any(self.loss):
             axes[0].set_yscale("log")
         if label:
             axes[0].legend()
-        if path is not None:
-            axes[0].figure.savefig(path, dpi=120)
-        return axes[0].figure
+        return finished(axes[0].figure, path)
 
 
 def format_order(alpha: Any) -> str:

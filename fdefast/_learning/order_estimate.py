@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from .arguments import Array
 from .data import Data
-from .figures import new_figure
+from .figures import Target, as_text, draw_curves, finished, height_of_curves, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,26 +42,22 @@ class OrderEstimate:
         orders = "; ".join(f"{a:.4f} (95 %: {low:.4f} to {high:.4f})" for a, (low, high) in pairs)
         return f"order {orders}: {self.message}"
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+    def plot(self, path: Target = None) -> "Figure":
         """Draws the data and the interval, and saves them to `path` if there is one."""
-
-        canvas = new_figure(path is not None)
-        above, below = canvas.subplots(2, height_ratios=(5, 1))
-        for times, values in zip(self._data.t, self._data.y, strict=True):
-            above.set_prop_cycle(None)  # a colour for each state
-            above.plot(times, values, ".", ms=4)
-        above.set(xlabel="t", ylabel="data")
-        above.set_title(str(self), fontsize="medium", wrap=True)
         orders, intervals = np.atleast_1d(self.alpha), np.reshape(self.interval, (-1, 2))
+        heights = 0.8 * height_of_curves(self._data), 0.7 + 0.25 * len(orders)
+        figure = new_figure(path, height=sum(heights))
+        above, below = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
+        draw_curves(above, self._data)
+        axis = below.subplots()
         for row, (alpha, interval) in enumerate(zip(orders, intervals, strict=True)):
-            below.plot(interval, [row, row], "|-", alpha, row, "o", color=f"C{row}", clip_on=False)
-        below.set(xlim=self._bounds, xlabel="order, with its 95 % interval")
-        below.set(ylim=(-1, len(orders)), yticks=[])
-        if path is not None:
-            canvas.savefig(path, dpi=120)
-        return canvas
+            axis.plot(interval, [row, row], "k|-", alpha, row, "k.", clip_on=False, markersize=10)
+        axis.set(xlim=self._bounds, xlabel="order, with its 95 % interval", ylim=(len(orders), -1))
+        names = self._data.names if np.ndim(self.alpha) else ()
+        axis.set_yticks(range(len(names)), [as_text(name) for name in names])
+        return finished(figure, path, str(self))
 
-    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+    def to_json(self, path: Target = None) -> str:
         """The attributes as JSON text, which is written to `path` if there is one."""
         names = ("alpha", "interval", "identified", "adequate", "y0", "message")
         values = {name: np.asarray(getattr(self, name)).tolist() for name in names}

@@ -6,6 +6,7 @@ threads spin, so together they run several times slower than one thread would.
 
 import contextlib
 import functools
+import importlib
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,12 +18,14 @@ _users = 0
 
 
 @contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
+def one_blas_thread(*needed: str) -> Iterator[None]:
     """Also a decorator. The limit is the whole process's, so the last one to leave lifts it.
 
-    It reaches only libraries that are loaded: import what you need of SciPy first.
+    It reaches only libraries that are loaded, so the `needed` modules are imported first.
     """
     global _users
+    for module in needed:
+        importlib.import_module(module)
     with _lock:
         _limits.enter_context(_pools(len(sys.modules)).limit(limits=1, user_api="blas"))
         _users += 1

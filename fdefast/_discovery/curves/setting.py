@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from ..._learning.arguments import Array
-from ..._learning.data import Data, read_inputs, read_start, read_times
+from ..._learning.data import Data
+from ..._learning.figures import draw_curves, height_of_curves
+from ..._learning.prediction import Predictor
 from ..._solver.errors import SolverError
-from ..._solver.solve import solve
 from ..equation import Model
 from ..result import Setting
 from ..terms import Library
@@ -54,54 +55,26 @@ class Curves(Setting, kind="curves"):
         names = list(data.names), list(data.input_names)
         return cls(data.t, data.y, data.inputs, data.t0, *names, data.ndim)
 
+    @property
+    def _data(self) -> Data:
+        names = tuple(self.names), tuple(self.input_names)
+        return Data(self.t, self.y, self.inputs, self.t0, None, *names, self.ndim)
+
     def simulate(self, model: Model, library: Library, t: Any = None, **options: Any) -> Array:
-        y = self._solve(model, library, t, **options)
-        return y if self.ndim == 3 or len(y) > 1 else y[0] if self.ndim == 2 else y[0, :, 0]
+        return self._predictor(model, library)(t, **options)
 
     def plot(self, model: Model | None, library: Library, figure: Any) -> None:
-        figure.set_figheight(max(4.8, 1.8 * len(self.names)))
-        panels = figure.subplots(len(self.names), sharex=True, squeeze=False)[:, 0]
         try:
-            fitted = None if model is None else self._solve(model, library)
+            predictor = None if model is None else self._predictor(model, library)
         except SolverError:
-            fitted = None
-        for state, (panel, name) in enumerate(zip(panels, self.names, strict=True)):
-            lines = {"data": panel.plot(self.t.T, self.y[..., state].T, ".", color="0.6", ms=4)[0]}
-            if fitted is not None:
-                lines["model"] = panel.plot(self.t.T, fitted[..., state].T, color="C3")[0]
-            panel.set_ylabel(name)
-        panels[0].legend(lines.values(), lines)
-        panels[-1].set_xlabel("t")
-        elapsed = self.t - self.t0
-        if elapsed.min() > 0 and np.median(elapsed) < 0.02 * elapsed.max() and self.t0 == 0:
-            panels[-1].set_xscale("log")
+            predictor = None
+        figure.set_figheight(height_of_curves(self._data))
+        draw_curves(figure, self._data, predictor)
 
-    def _solve(
-        self, model: Model, library: Library, t: Any = None, y0: Any = None, inputs: Any = None
-    ) -> Array:
-        dim = len(self.names)
-        if y0 is None:
-            start, slope = model.start, model.details.get("dy0", np.zeros(model.start.shape))
-        else:
-            start = read_start(y0, len(y0) if np.ndim(y0) == 2 else len(self.y), dim)
-            slope = np.zeros(start.shape)
-        times = read_times(self.t if t is None else np.atleast_1d(t), len(start))
-        if times.min() < self.t0:
-            if times.min() < self.t0 - 1e-6 * abs(self.t0):
-                raise ValueError(f"t must not begin before the process does, at {self.t0}")
-            times = times.clip(self.t0)
-        f = self._function(model, library)
-        alpha = torch.tensor([equation.alpha for equation in model.equations], dtype=torch.float64)
-        runs = []
-        for row, (knots, values) in enumerate(self._inputs(times, inputs)):
-            grid = np.unique([self.t0, *times[row], *knots[knots < times[row, -1]]])
-            u = None
-            if self.input_names:
-                u = np.stack([np.interp(grid, knots, series) for series in values.T], 1)[None]
-            dy0 = slope[row][None] if alpha.max() > 1 else None
-            y = solve(f, grid - self.t0, start[row][None], alpha, u=u, dy0=dy0)
-            runs.append(y.detach().numpy()[0, np.searchsorted(grid, times[row])])
-        return np.stack(runs)
+    def _predictor(self, model: Model, library: Library) -> Predictor:
+        alpha = np.array([equation.alpha for equation in model.equations], dtype=np.float64)
+        dy0 = model.details.get("dy0", np.zeros(model.start.shape))
+        return Predictor(self._data, self._function(model, library), alpha, model.start, dy0)
 
     def _function(self, model: Model, library: Library) -> Callable[..., torch.Tensor]:
         names = [*self.names, *self.input_names, "t"]
@@ -113,22 +86,4 @@ class Curves(Setting, kind="curves"):
         used = used or Library(["1"])
         weights = [[each.terms.get(name, 0.0) for each in model.equations] for name in used.names]
         matrix = torch.tensor(weights, dtype=torch.float64)
-        return right_hand_side(used, names, matrix, np.ones(len(names)), self.t0)
-
-    def _inputs(self, times: Array, given: Any) -> list[tuple[Array, Array]]:
-        """For each trajectory, the times at which its inputs are known, and their values."""
-        if self.inputs is None:
-            if given is not None:
-                raise ValueError("inputs were given, but the equation was found without any")
-            return [(np.zeros(0), np.zeros(0))] * len(times)
-        if given is not None:
-            values = read_inputs(given, times)
-            if values.shape[2] != len(self.input_names):
-                raise ValueError(f"inputs must have a column for each of {self.input_names}")
-            return list(zip(times, values, strict=True))
-        rows = np.arange(len(times)) * (len(self.t) > 1)
-        if len(self.t) not in (1, len(times)) or (times[:, -1] > self.t[rows, -1]).any():
-            raise ValueError(
-                "the measured inputs do not cover this run: give inputs=, sampled at t"
-            )
-        return list(zip(self.t[rows], self.inputs[rows], strict=True))
+        return right_hand_side(used, names, matrix, np.ones(len(names)), 0.0)

@@ -1,5 +1,6 @@
 """How a discovered field is simulated and drawn."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -87,8 +88,9 @@ class FieldSetting(Setting, kind="field"):
     def plot(self, model: Model | None, library: Library, figure: Any) -> None:
         panels = {"data": self.y}
         if model is not None:
-            simulated = self.simulate(model, library)
-            panels |= {"model": simulated, "data - model": self.y - simulated}
+            with contextlib.suppress(SolverError):  # then the data are drawn alone
+                simulated = self.simulate(model, library)
+                panels |= {"model": simulated, "data - model": self.y - simulated}
         figure.set_size_inches(3.8 * len(panels) + 1, 3.8)
         axes = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
         for axis, (title, values) in zip(axes, panels.items(), strict=True):
@@ -100,6 +102,7 @@ class FieldSetting(Setting, kind="field"):
                 drawn = axis.pcolormesh(self.x, self.t, values, shading="nearest", **colours)
             else:
                 drawn = axis.scatter(self.x, self.t, 6, values, **colours)
+            drawn.set_rasterized(True)
             axis.set(title=title, xlabel="x")
             figure.colorbar(drawn)
         axes[0].set_ylabel("t")

@@ -25,7 +25,7 @@ _FALSE_ALARMS = 1e-5  # of each test
 _RESTING = 0.05  # the share of steps of exactly 0 from which a particle is taken to wait
 
 
-@one_blas_thread()
+@one_blas_thread("scipy.linalg")
 def discover_walk(
     path: Any,
     dt: float = 1.0,

@@ -1,11 +1,13 @@
 """How a discovered walk is sampled and drawn."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..._learning.arguments import Array, read_axis, whole_number
+from ..._solver.errors import SolverError
 from ..equation import Model
 from ..result import Setting
 from ..terms import Library
@@ -62,14 +64,17 @@ class WalkSetting(Setting, kind="walk"):
         counts, bins = np.histogram(moves, 60, (shown[0], shown[1]))
         right.stairs(counts / len(moves) / np.diff(bins), bins, fill=True, label="data")
         if model is not None:
-            sampled = self.simulate(model, library, tracks=_MOST_DRAWN)
-            left.plot(times, sampled.T, "C1", alpha=0.4, linewidth=0.7)[0].set_label("model")
-            x = np.linspace(bins[0], bins[-1], 400)
-            right.plot(x, self.simulate(model, library, times[lag], x=x)[0], "C1", label="model")
+            with contextlib.suppress(SolverError):  # no walk has this equation
+                sampled = self.simulate(model, library, tracks=_MOST_DRAWN)
+                left.plot(times, sampled.T, "C1", alpha=0.4, linewidth=0.7)[0].set_label("model")
+                x = np.linspace(bins[0], bins[-1], 400)
+                right.plot(x, self.simulate(model, library, times[lag], x=x)[0], "C1")
         drawn = paths[:_MOST_DRAWN]
         starts = np.take_along_axis(drawn, np.isfinite(drawn).argmax(1)[:, None], 1)
         left.plot(times, (drawn - starts).T, "C0", linewidth=1)[0].set_label("data")
         left.set(xlabel="t", ylabel="displacement")
-        right.set(xlabel=f"displacement in {times[lag]:g}", ylabel="density", yscale="log")
+        right.set(
+            xlabel=f"displacement over a time of {times[lag]:g}", ylabel="density", yscale="log"
+        )
         right.set_ylim(bottom=0.3 / len(moves) / (bins[1] - bins[0]))
-        left.legend()
+        left.legend(loc="upper left")
