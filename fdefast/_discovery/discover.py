@@ -18,7 +18,7 @@ from .._learning.arguments import (
     whole_number,
 )
 from .._learning.data import read_data, read_names
-from .._learning.threads import one_blas_thread
+from .._learning.threads import one_thread
 from .curves.discover import discover_curves
 from .fields.data import read_field
 from .fields.discover import discover_field
@@ -31,7 +31,7 @@ from .terms import Library, Term
 _LOWEST_ORDER = 0.05
 
 
-@one_blas_thread("scipy.linalg")
+@one_thread("scipy.linalg")
 def discover(
     t: Any,
     y: Any,

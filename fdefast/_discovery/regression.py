@@ -11,7 +11,7 @@ import torch
 
 from .._learning.arguments import Array, finite_array, not_negative
 from .._learning.columns import column_lengths, triangle
-from .._learning.threads import one_blas_thread
+from .._learning.threads import one_thread
 from .spelling import spell
 
 Support = tuple[int, ...]
@@ -139,7 +139,7 @@ def independent_columns(
     return kept, sentences
 
 
-@one_blas_thread()
+@one_thread()
 def stridge(
     library: Any,
     target: Any,

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._learning.arguments import Array
 from .._learning.figures import Target, finished, new_figure
-from .._learning.threads import one_blas_thread
+from .._learning.threads import one_thread
 from .equation import Equation, Model
 from .terms import Library, Term
 
@@ -99,12 +99,12 @@ class Discovery:
             )
         return "\n".join(lines)
 
-    @one_blas_thread("scipy.linalg")
+    @one_thread("scipy.linalg")
     def simulate(self, t: Any = None, *, candidate: int = 0, **options: Any) -> Array:
         """A candidate's solution at the times `t` (default: the data's), laid out as the data."""
         return self.setting.simulate(self._model(candidate), self.library, t, **options)
 
-    @one_blas_thread("scipy.linalg")
+    @one_thread("scipy.linalg")
     def plot(self, path: Target = None, *, candidate: int = 0) -> "Figure":
         """Draws the data against a candidate, and saves them to `path` if there is one."""
         figure = new_figure(path)

@@ -1,6 +1,9 @@
 """Sums of terms, as plain text and as LaTeX."""
 
 import re
+from collections.abc import Mapping
+
+from .terms import Term
 
 _TOKEN = re.compile(
     r"D_(?P<side>-?x)\^beta |(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)|(?P<name>\w+)|.", re.S
@@ -11,9 +14,6 @@ _ESCAPES = {sign: "\\" + sign for sign in "#$%&_{}"} | {
     "^": r"\^{}",
     "~": r"\~{}",
 }
-from collections.abc import Mapping
-
-from .terms import Term
 
 
 def spell(terms: Mapping[str, float]) -> str:

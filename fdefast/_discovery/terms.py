@@ -41,7 +41,9 @@ class Term:
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
-            raise TypeError(f"a term's name must be a string, not {type(self.name).__name__}")
+            raise TypeError(
+                f"a term must be a formula or Term(name, function), not {type(self.name).__name__}"
+            )
         if self.function is None:
             _parse(self.name)
         elif not callable(self.function):
@@ -50,7 +52,13 @@ class Term:
     @functools.cached_property
     def variables(self) -> tuple[str, ...]:
         if self.function is not None:
-            return tuple(inspect.signature(self.function).parameters)
+            try:
+                return tuple(inspect.signature(self.function).parameters)
+            except ValueError:
+                raise TypeError(
+                    f"the function of the term {self.name!r} must name its variables, as in "
+                    "lambda u: torch.tanh(u)"
+                ) from None
         nodes = list(ast.walk(_parse(self.name)))
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         names = [node for node in nodes if isinstance(node, ast.Name) and node not in called]

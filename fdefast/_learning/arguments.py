@@ -28,7 +28,8 @@ def float_array(name: str, value: Any) -> Array:
             value = np.ma.filled(value.astype(np.float64), np.nan)
         return np.array(value, dtype=np.float64, order="C")
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
+        cause = "pad shorter rows with NaN" if "inhomogeneous" in str(error) else error
+        raise TypeError(f"{name} must be a rectangular array of real numbers: {cause}") from None
 
 
 def finite_array(name: str, value: Any) -> Array:
@@ -52,7 +53,7 @@ def require_increasing(name: str, values: Array) -> None:
         row, at = backward[0]
         raise ValueError(
             f"{name} must be strictly increasing, but {rows[row, at + 1]} follows {rows[row, at]} "
-            f"at index {at + 1}: sort the samples, and average those that share a {name}"
+            f"at index {at + 1}: sort the samples, and average those with the same {name}"
         )
 
 

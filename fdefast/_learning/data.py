@@ -132,9 +132,11 @@ def read_data(
     batch, count, dim = states.shape
     times = read_times(t, batch)
     if times.shape[1] != count:
+        is_rows = values.ndim == 2 and values.shape[1] == times.shape[1]
+        hint = ": pass y.T if its rows are states, or y[..., None] if they are trajectories"
         raise ValueError(
             f"y must be (times,), (times, dim) or (batch, times, dim) for the {times.shape[1]} "
-            f"times of t, not shape {values.shape}"
+            f"times of t, not shape {values.shape}{hint * is_rows}"
         )
     seen = (~np.isnan(states)).sum(1)
     if (fewest := seen.sum(0).min()) < least_samples:

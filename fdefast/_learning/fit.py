@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from .noise import correlation_length
 from .prediction import Predictor
 from .progress import Tick, counter
 from .simulation import Fitted, Simulation, Unknowns
-from .threads import one_blas_thread
+from .threads import one_thread
 
 _RTOL = 1e-8
 _EXACT = 1e-6  # of each state's spread
@@ -27,7 +28,7 @@ _RESERVED = ("alpha", "y0", "dy0")
 _Bounds = tuple[Unknowns, Unknowns]
 
 
-@one_blas_thread()
+@one_thread()
 def fit(
     f: Callable[..., torch.Tensor],
     t: Any,
@@ -70,6 +71,7 @@ def fit(
         raise TypeError(f"f must be callable, not {type(f).__name__}")
     max_evaluations = whole_number("max_evaluations", max_evaluations, 1)
     data = read_data(t, y, inputs=inputs, t0=t0, y0=y0)
+    _require_arguments(f, data.inputs is not None)
     model = _Model(f, {} if params is None else params)
     held = {fixed} if isinstance(fixed, str) else set(fixed)
     if unknown := held - {*model.shapes, "alpha"}:
@@ -142,13 +144,24 @@ class _Model:
         return flat
 
 
+def _require_arguments(f: Callable[..., torch.Tensor], has_inputs: bool) -> None:
+    names = ["t", "y", "p", "u"][: 3 + has_inputs]
+    with contextlib.suppress(ValueError):  # not every callable has a signature
+        try:
+            inspect.signature(f).bind(*names)
+        except TypeError as error:
+            raise TypeError(f"f must take ({', '.join(names)}), but: {error}") from None
+
+
 def _read_orders(alpha: Any, bounds: Any, held: bool, dim: int) -> tuple[Array, tuple[Any, Any]]:
     orders = float_array("alpha", alpha).ravel()
     if len(orders) not in (1, dim):
         raise ValueError(f"alpha must be one number or {dim}, one a state, not {len(orders)}")
     low, high = (0.0, 2.0) if held else read_alpha_bounds(bounds)
     if not ((orders > 0) & (low <= orders) & (orders <= high)).all():
-        raise ValueError(f"alpha must be positive and within alpha_bounds {low, high}, not {alpha}")
+        raise ValueError(
+            f"alpha must be positive and within alpha_bounds, ({low:g}, {high:g}), not {alpha}"
+        )
     return orders, (orders, orders) if held else (low, high)
 
 

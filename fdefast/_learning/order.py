@@ -17,7 +17,7 @@ from .order_estimate import OrderEstimate
 from .order_models import SMOOTH, Fitter, Normalisation
 from .order_search import NEXT_TO_NOTHING, Search
 from .progress import Tick, counter
-from .threads import one_blas_thread
+from .threads import one_thread
 
 MOST_STATES, FEWEST_SAMPLES = 4, 8
 _MOST_TRAJECTORIES, _MOST_CUTS = 12, 3
@@ -58,7 +58,7 @@ def estimate_order(
     return order_of(data, read_alpha_bounds(alpha_bounds), shared, progress)
 
 
-@one_blas_thread()
+@one_thread()
 def order_of(
     data: Data, alpha_bounds: tuple[float, float], shared: bool, progress: bool | None
 ) -> OrderEstimate:

@@ -90,7 +90,7 @@ class WeakForm:
                     found[support] = proposal
             return min(proposal.score for proposal in proposals.values())
 
-        search_orders(loss, [bounds], tolerance=1e-3)
+        loss(search_orders(loss, [bounds], tolerance=1e-3))  # a fixed order needs no search
         return sorted(found.values(), key=lambda proposal: proposal.score)
 
     def _at_order(self, state: int, alpha: float) -> dict[Support, Proposal]:

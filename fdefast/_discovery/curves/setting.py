@@ -60,8 +60,10 @@ class Curves(Setting, kind="curves"):
         names = tuple(self.names), tuple(self.input_names)
         return Data(self.t, self.y, self.inputs, self.t0, None, *names, self.ndim)
 
-    def simulate(self, model: Model, library: Library, t: Any = None, **options: Any) -> Array:
-        return self._predictor(model, library)(t, **options)
+    def simulate(  # type: ignore[override]
+        self, model: Model, library: Library, t: Any = None, *, y0: Any = None, inputs: Any = None
+    ) -> Array:
+        return self._predictor(model, library)(t, y0, inputs)
 
     def plot(self, model: Model | None, library: Library, figure: Any) -> None:
         try:

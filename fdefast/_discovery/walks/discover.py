@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._arguments import positive_number
 from ..._learning.arguments import Array, float_array, whole_number
-from ..._learning.threads import one_blas_thread
+from ..._learning.threads import one_thread
 from ..._solver.errors import SolverError
 from ..equation import PLAUSIBLE, Equation, Model, span_intervals
 from ..options import Options, read_method
@@ -25,7 +25,7 @@ _FALSE_ALARMS = 1e-5  # of each test
 _RESTING = 0.05  # the share of steps of exactly 0 from which a particle is taken to wait
 
 
-@one_blas_thread("scipy.linalg")
+@one_thread("scipy.linalg")
 def discover_walk(
     path: Any,
     dt: float = 1.0,
