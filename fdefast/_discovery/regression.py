@@ -62,14 +62,16 @@ class Regression:
                 found[support] = None
         return list(found)
 
-    def grown(self, longest: int, width: int) -> list[Support]:
+    def grown(self, longest: int, width: int, among: np.ndarray | None = None) -> list[Support]:
         """The `width` best supports of each size, each a column more than one of the size before.
 
         Among nearly dependent columns, no threshold may reach a small support that this does.
+        `among` marks the columns to choose from.
         """
         found: list[Support] = []
         beam = np.zeros((1, 0), dtype=int)
-        for size in range(min(longest, self.size)):
+        barred = np.zeros(self.size, dtype=bool) if among is None else ~among
+        for size in range(min(longest, self.size - barred.sum())):
             system = self._gram[beam[..., None], beam[:, None]] + 1e-12 * np.eye(size)
             shares = np.linalg.solve(system, self._gram[beam])  # of each column in each support
             lengths = 1 - np.einsum("bij,bij->bj", shares, self._gram[beam])
@@ -77,6 +79,7 @@ class Regression:
             own = np.linalg.solve(system, self._moments[beam, None])[..., 0] * self._moments[beam]
             gains = own.sum(1, keepdims=True) + moments**2 / lengths.clip(1e-10)
             np.put_along_axis(gains, beam, -1, 1)
+            gains[:, barred] = -1
             best = np.argsort(-gains, axis=None)[: min(width * (size + 1), (gains > -1).sum())]
             pairs = zip(*np.unravel_index(best, gains.shape), strict=True)
             grown = dict.fromkeys(tuple(sorted([*beam[i].tolist(), int(j)])) for i, j in pairs)

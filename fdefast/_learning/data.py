@@ -73,6 +73,12 @@ class Data:
         inputs = None if self.inputs is None else self.inputs[row, rows]
         return np.append(self.t0, times[rows[1:]]), inputs
 
+    def fullest_rows(self, most: int) -> np.ndarray:
+        """The trajectories with the most values, spread evenly over the batch where they tie."""
+        spread = np.linspace(0, self.batch - 1, most).round()
+        ranks = np.lexsort([np.isin(np.arange(self.batch), spread), self.observed.sum(1).min(1)])
+        return np.sort(ranks[-most:])
+
     def part(self, rows: Any = slice(None), times: slice = slice(None)) -> "Data":
         """Some of the trajectories, at some of the times."""
         return dataclasses.replace(

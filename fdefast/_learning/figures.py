@@ -53,7 +53,7 @@ def as_text(words: str) -> str:
 
 def draw_curves(figure: Any, data: Data, model: Predictor | None = None) -> None:
     """A panel for each state, and below it the residuals if the model can be solved."""
-    rows = np.unique(np.linspace(0, data.batch - 1, _MOST_TRAJECTORIES).round().astype(int))
+    rows = data.fullest_rows(_MOST_TRAJECTORIES)
     times, part = data.t[rows], data.part(rows)
     elapsed = times - data.t0
     is_log = np.median(elapsed) < 0.03 * data.span

@@ -72,7 +72,7 @@ def order_of(
         raise ValueError(
             f"y needs a trajectory with {FEWEST_SAMPLES} values of each state, not {fewest}"
         )
-    rows = _chosen_rows(data)
+    rows = data.fullest_rows(_MOST_TRAJECTORIES)
     chosen, start, count = data.part(rows), data.start.copy(), 1 if shared else data.dim
     alpha = np.full(count, np.clip(1.0, *alpha_bounds))
     interval = np.tile(alpha_bounds, (count, 1))
@@ -110,13 +110,6 @@ def _with_still_states_as_inputs(data: Data) -> Data:
     inputs = [data.filled[..., ~moves], *([] if data.inputs is None else [data.inputs])]
     y0 = None if data.y0 is None else data.y0[:, moves]
     return dataclasses.replace(data, y=data.y[..., moves], inputs=np.concatenate(inputs, 2), y0=y0)
-
-
-def _chosen_rows(data: Data) -> np.ndarray:
-    """Those with the most values, spread evenly over the batch where they tie."""
-    spread = np.linspace(0, data.batch - 1, _MOST_TRAJECTORIES).round()
-    ranks = np.lexsort([np.isin(np.arange(data.batch), spread), data.observed.sum(1).min(1)])
-    return np.sort(ranks[-_MOST_TRAJECTORIES:])
 
 
 class _Job(NamedTuple):

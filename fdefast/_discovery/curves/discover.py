@@ -207,6 +207,14 @@ def _fit_proposals(
             search.fit(form, coefficients, start, gradually=True)
         if data.dim > 1 and search.closest.is_white and search.closest.form.terms:
             break
+    if data.dim > 1:
+        # Along one trajectory products can imitate linear terms, too unlike for a climb to reach.
+        linear = [
+            next((each for each in own if not each.coefficients[~scaled.is_linear].any()), own[0])
+            for own in ranked
+        ]
+        if (baseline := _combined(linear))[0] not in search.fits:
+            search.fit(*baseline)
     return search
 
 
@@ -237,8 +245,7 @@ def _plausible(search: Search) -> tuple[list[Fit], bool]:
         # Without a likelihood to trust, a smaller model that fits less well stays in the running.
         fits += sizes[::-1]
         # So does the closest linear one, as the usual baseline.
-        is_linear = np.array([term.degree in (0, 1) for term in search.scaled.library])
-        linear = [fit for _, fit in ranked if not fit.chosen[:, ~is_linear].any()]
+        linear = [fit for _, fit in ranked if not fit.chosen[:, ~search.scaled.is_linear].any()]
         fits += sorted(linear, key=lambda fit: fit.cost)[:1]
     distinct: dict[frozenset[tuple[int, int]], Fit] = {}
     for fit in fits:
@@ -258,7 +265,10 @@ def _explained(search: Search, fit: Fit) -> np.ndarray:
         return misfit < margin * given / search.scaled.given.scale
     # On a short record misfit can pass for noise, but not for far more than the data's roughness.
     rough = search.scaled.noise / search.data.scale
-    is_small = (misfit < 6 * rough) | (search.data.t.shape[1] > 100)
+    is_small = misfit < 6 * rough
+    if search.data.t.shape[1] > 100:  # then a spike is what has the spectrum of noise
+        squares = np.nan_to_num(fit.residual * fit.weights).reshape(-1, len(misfit)) ** 2
+        is_small |= np.sort(squares, 0)[-5:].sum(0) < 0.9 * squares.sum(0)
     return (np.array([spectrum.is_white for spectrum in fit.spectra]) & is_small) | (misfit < EXACT)
 
 

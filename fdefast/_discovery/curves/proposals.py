@@ -18,7 +18,7 @@ from ..regression import Regression, Support
 from .scaled import Scaled
 
 SPARSE = 4  # terms in an equation
-_WINDOWS, _MOST_SAMPLES = 100, 1200
+_WINDOWS, _MOST_SAMPLES, _MOST_TRAJECTORIES = 100, 1200, 24
 _MOST_TERMS_TO_ENUMERATE = 5
 _LEAST_NOISE = 1e-3  # of a state's spread: it stands for the error of the quadrature
 
@@ -69,10 +69,12 @@ class _Record:
 class WeakForm:
     def __init__(self, scaled: Scaled) -> None:
         self._data = data = scaled.data
-        windows = max(_WINDOWS // data.batch, 12)
-        self._records = [_Record(scaled, row, windows) for row in range(data.batch)]
+        self._rows = data.fullest_rows(_MOST_TRAJECTORIES)
+        windows = max(_WINDOWS // len(self._rows), 12)
+        self._records = [_Record(scaled, row, windows) for row in self._rows]
+        self._starts = data.start
         self._noise = np.maximum(scaled.noise, _LEAST_NOISE * data.scale)
-        self._size = len(scaled.library)
+        self._size, self._is_linear = len(scaled.library), scaled.is_linear
         sizes = range(self._size + 1 if self._size <= _MOST_TERMS_TO_ENUMERATE else 0)
         self._subsets = [
             subset for size in sizes for subset in itertools.combinations(range(self._size), size)
@@ -97,7 +99,10 @@ class WeakForm:
         if alpha not in self._integrals:
             self._integrals[alpha] = [record.integrated_windows(alpha) for record in self._records]
         pairs = list(zip(self._records, self._integrals[alpha], strict=True))
-        systems = [self._system(state, alpha, *pair, row) for row, pair in enumerate(pairs)]
+        systems = [
+            self._system(state, alpha, *pair, row)
+            for row, pair in zip(self._rows, pairs, strict=True)
+        ]
 
         def regress(pilot: Array, supports: list[Support] | None) -> dict[Support, Proposal]:
             whitened = [
@@ -108,11 +113,14 @@ class WeakForm:
             problem = Regression(rows[:, :-1], rows[:, -1])
             total, count = rows[:, -1] @ rows[:, -1], len(rows)
             price, proposals = math.log(count) + 2 * math.log(self._size), {}
-            for support in supports or self._subsets or _promising(problem):
+            for support in supports or self._subsets or self._promising(problem):
                 coefficients, left = problem.refit(support)
                 # Chi-square near its expected value, and forgiving where the noise was underrated.
                 score = 2 * count * math.log1p(left * total / count) + price * len(support)
-                start = np.array([offset @ np.append(-coefficients, 1) for _, offset in whitened])
+                start = self._starts[:, state].copy()
+                start[self._rows] = np.array(
+                    [offset @ np.append(-coefficients, 1) for _, offset in whitened]
+                )
                 # A state that stands still has no order to find.
                 proposals[support] = Proposal(score, alpha if support else 1.0, coefficients, start)
             return proposals
@@ -127,6 +135,10 @@ class WeakForm:
             if winner == pilot:
                 return proposals
         return regress(proposals[winner].coefficients, [winner])
+
+    def _promising(self, problem: Regression) -> list[Support]:
+        grown = [*problem.grown(SPARSE, 4), *problem.grown(SPARSE, 2, self._is_linear)]
+        return list(dict.fromkeys([*problem.path(stride=1.6), *grown]))
 
     def _system(
         self, state: int, alpha: float, record: _Record, integral: Array, row: int
@@ -164,7 +176,3 @@ class WeakForm:
         shares = np.linalg.lstsq(starts, rows, None)[0]
         offset = shares[0] if self._data.y0 is None else np.zeros(rows.shape[1])
         return rows - starts @ shares, offset
-
-
-def _promising(problem: Regression) -> list[Support]:
-    return list(dict.fromkeys([*problem.path(stride=1.6), *problem.grown(SPARSE, 4)]))

@@ -18,6 +18,7 @@ class Scaled:
     def __init__(self, given: Data, library: Library) -> None:
         self.given, self.library = given, library
         self.names = [*given.names, *given.input_names, "t"]
+        self.is_linear = np.array([term.degree in (0, 1) for term in library])
         self.state_units = _sizes(given.y)
         input_units = np.zeros(0) if given.inputs is None else _sizes(given.inputs)
         self._units = np.concatenate([self.state_units, input_units, [given.span]])

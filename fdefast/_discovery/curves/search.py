@@ -298,6 +298,7 @@ class Search:
                 np.flatnonzero(chosen).tolist(),
             )
             found = {*nearby_supports(tuple(present), size), *problem.grown(len(present), 4)}
+            found.update(problem.grown(len(present), 2, self.scaled.is_linear))
             kept = frozenset(entry for entry in terms if entry[0] != state)
             ranked = sorted(found, key=lambda each: (len(each), problem.refit(each)[1], each))
             for _, alike in itertools.groupby(ranked, len):
