@@ -1,17 +1,23 @@
 """Sequentially thresholded ridge regression (STRidge; Rudy, Brunton, Proctor and Kutz, 2017)."""
 
+import itertools
 import math
-import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._learning.data import Array, float_array
+from .._learning.arguments import Array, finite_array, not_negative
+from .._learning.columns import column_lengths, triangle
+from .._learning.threads import one_thread
+from .spelling import spell
 
 Support = tuple[int, ...]
+
+_RIDGES = (1e-10, 1e-5, 1e-2)
+_MANY, _STRIDE = 64, 1.2  # among more columns than this, thresholds are this factor apart or more
 
 
 class Regression:
@@ -19,8 +25,8 @@ class Regression:
 
     def __init__(self, columns: Array, target: Array) -> None:
         self.rows, self.size = columns.shape
-        both = triangle(np.column_stack([columns, target]))
-        self._norms = _column_norms(both)
+        both = triangle(columns, target)
+        self._norms = column_lengths(both)
         both = both / self._norms
         self._columns, self._target = both[:, :-1], both[:, -1]
         self._gram, self._moments = self._columns.T @ self._columns, self._target @ self._columns
@@ -45,46 +51,88 @@ class Regression:
             kept = kept[large]
         return tuple(kept.tolist()), following
 
-    def path(self, ridges: Iterable[float] = (1e-10, 1e-5, 1e-2)) -> list[Support]:
-        """Every support that some threshold gives, for each ridge weight."""
+    def path(self, ridges: Iterable[float] = _RIDGES, stride: float = 1.0) -> list[Support]:
+        """The supports that thresholds `stride` times apart or more give, for each ridge weight."""
         found: dict[Support, None] = {}
         for ridge in ridges:
             level = 0.0
             while level < math.inf:
-                support, level = self.threshold(level, ridge)
+                support, following = self.threshold(level, ridge)
+                level = max(following, level * stride)
                 found[support] = None
         return list(found)
 
-    def best(self, penalty: float | None, ridges: Iterable[float]) -> tuple[Array, float]:
-        """The coefficients and the loss of the best support on the path."""
+    def grown(self, longest: int, width: int, among: np.ndarray | None = None) -> list[Support]:
+        """The `width` best supports of each size, each a column more than one of the size before.
 
-        def loss(support: Support) -> float:
-            left = self.refit(support)[1]
+        Among nearly dependent columns, no threshold may reach a small support that this does.
+        `among` marks the columns to choose from.
+        """
+        found: list[Support] = []
+        beam = np.zeros((1, 0), dtype=int)
+        barred = np.zeros(self.size, dtype=bool) if among is None else ~among
+        for size in range(min(longest, self.size - barred.sum())):
+            system = self._gram[beam[..., None], beam[:, None]] + 1e-12 * np.eye(size)
+            shares = np.linalg.solve(system, self._gram[beam])  # of each column in each support
+            lengths = 1 - np.einsum("bij,bij->bj", shares, self._gram[beam])
+            moments = self._moments - np.einsum("bij,bi->bj", shares, self._moments[beam])
+            own = np.linalg.solve(system, self._moments[beam, None])[..., 0] * self._moments[beam]
+            gains = own.sum(1, keepdims=True) + moments**2 / lengths.clip(1e-10)
+            np.put_along_axis(gains, beam, -1, 1)
+            gains[:, barred] = -1
+            best = np.argsort(-gains, axis=None)[: min(width * (size + 1), (gains > -1).sum())]
+            pairs = zip(*np.unravel_index(best, gains.shape), strict=True)
+            grown = dict.fromkeys(tuple(sorted([*beam[i].tolist(), int(j)])) for i, j in pairs)
+            beam = np.array(list(grown)[:width])
+            found += list(grown)[:width]
+        return found
+
+    def best(self, penalty: float | None, ridges: Iterable[float]) -> Array:
+        """The coefficients of the best support on the path."""
+
+        def loss(left: float, size: int) -> float:
             if penalty is not None:
-                return left + penalty * len(support)
+                return left + penalty * size
             # Extended BIC. Below the floor, what is left is the rounding of single precision.
             price = math.log(self.rows) + 2 * math.log(self.size)
-            freedom = max(self.rows - len(support), 1)
-            return self.rows * math.log(max(left, 1e-13) / freedom) + price * len(support)
+            return self.rows * math.log(max(left, 1e-13) / max(self.rows - size, 1)) + price * size
 
-        losses = {support: loss(support) for support in self.path(ridges)}
-        winner = min(losses, key=losses.__getitem__)
-        return self.refit(winner)[0], losses[winner]
+        least_left = self.refit(tuple(range(self.size)))[1]
+        winner, lowest = np.zeros(self.size), math.inf
+        for support in sorted(self.path(ridges, _STRIDE if self.size > _MANY else 1), key=len):
+            if loss(least_left, len(support)) >= lowest:
+                break
+            coefficients, left = self.refit(support)
+            if (own := loss(left, len(support))) < lowest:
+                winner, lowest = coefficients, own
+        return winner
+
+
+def nearby_supports(support: Support, count: int) -> Iterator[Support]:
+    """Itself, and those that drop, add or exchange a term. New terms are of the first `count`."""
+    added = [(), *((term,) for term in range(count) if term not in support)]
+    for kept in (support, *itertools.combinations(support, max(len(support) - 1, 0))):
+        yield from (tuple(sorted(kept + new)) for new in added)
 
 
 def independent_columns(
     columns: Array, names: Sequence[str], tolerance: float = 1e-9
 ) -> tuple[list[int], list[str]]:
     """The columns that earlier ones do not span, and a sentence on each of the others."""
-    norms = _column_norms(columns)
-    unit = triangle(columns / norms)
+    norms = column_lengths(columns)
+    unit = triangle(columns) / norms
+    basis = np.zeros((len(names), len(unit)))  # orthonormal, in its first len(kept) rows
     kept: list[int] = []
     sentences = []
     for index, name in enumerate(names):
-        weights = np.linalg.lstsq(unit[:, kept], unit[:, index], None)[0]
-        if np.linalg.norm(unit[:, index] - unit[:, kept] @ weights) > tolerance:
+        rest, known = unit[:, index], basis[: len(kept)]
+        for _ in range(2):  # the second pass removes the first one's rounding
+            rest = rest - (known @ rest) @ known
+        if (length := np.linalg.norm(rest)) > tolerance:
+            basis[len(kept)] = rest / length
             kept.append(index)
             continue
+        weights = np.linalg.lstsq(unit[:, kept], unit[:, index], None)[0]
         parts = {
             names[other]: weight * norms[index] / norms[other]
             for other, weight in zip(kept, weights, strict=True)
@@ -94,20 +142,7 @@ def independent_columns(
     return kept, sentences
 
 
-def spell(terms: Mapping[str, float]) -> str:
-    """A sum of terms as text."""
-    parts = []
-    for name, value in terms.items():
-        is_sum = re.search(r"\+|(?<![_^*/e])-", re.sub(r"\([^()]*\)", "", name))
-        factor = "" if name == "1" else f" ({name})" if is_sum else f" {name}"
-        parts.append(number(value) + factor)
-    return " + ".join(parts).replace("+ -", "- ") or "0"
-
-
-def number(value: float) -> str:
-    return f"{value:.3f}" if value == 0 or 0.1 <= abs(value) < 1e4 else f"{value:.3e}"
-
-
+@one_thread()
 def stridge(
     library: Any,
     target: Any,
@@ -119,7 +154,8 @@ def stridge(
     """Sparse coefficients such that `library @ coefficients` is close to `target`.
 
     Columns and target are scaled to unit length, so units do not matter. Every threshold that
-    changes the outcome is tried, and the chosen columns are refitted without any penalty.
+    changes the outcome is tried (for over 64 columns, in steps of 20 %), and the chosen columns are
+    refitted without any penalty.
 
     Args:
         library: `(rows, terms)`.
@@ -133,14 +169,14 @@ def stridge(
         `(terms,)` or `(terms, targets)`: a tensor if `library` is one, else a NumPy array. A column
         that depends on earlier ones gets 0, and a warning names the dependence.
     """
-    columns, targets = _finite(library, "library"), _finite(target, "target")
+    columns, targets = finite_array("library", library), finite_array("target", target)
     if columns.ndim != 2 or not columns.size:
         raise ValueError(f"library must be (rows, terms), not {columns.shape}")
     if targets.ndim not in (1, 2) or len(targets) != len(columns):
         raise ValueError(f"target must have library's {len(columns)} rows, not {targets.shape}")
     for name, value in {"penalty": penalty, "ridge": ridge, "threshold": threshold}.items():
-        if value is not None and not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be finite and not negative, not {value}")
+        if value is not None:
+            not_negative(name, value)
     kept = list(range(columns.shape[1]))
     if len(columns) > len(kept):
         names = getattr(library, "columns", [f"column {index}" for index in kept])
@@ -153,11 +189,12 @@ def stridge(
             "give more rows, a penalty or a threshold"
         )
     found = np.zeros((columns.shape[1], targets[0].size))
+    columns = columns if len(kept) == len(found) else columns[:, kept]
     for index, column in enumerate(targets.reshape(len(targets), -1).T if kept else ()):
-        problem = Regression(columns[:, kept], column)
+        problem = Regression(columns, column)
         if threshold is None:
-            ridges = (1e-10, 1e-5, 1e-2) if ridge is None else (ridge,)
-            found[kept, index] = problem.best(penalty, ridges)[0]
+            ridges = _RIDGES if ridge is None else (ridge,)
+            found[kept, index] = problem.best(penalty, ridges)
         else:
             support = problem.threshold(threshold, 1e-5 if ridge is None else ridge)[0]
             found[kept, index] = problem.refit(support)[0]
@@ -166,20 +203,3 @@ def stridge(
         dtype = library.dtype if library.is_floating_point() else None
         return torch.as_tensor(result, dtype=dtype, device=library.device)
     return result
-
-
-def triangle(matrix: Array) -> Array:
-    """R of the QR factorisation, which keeps all that least squares needs of the columns."""
-    return np.asarray(np.linalg.qr(matrix, mode="r"))
-
-
-def _column_norms(matrix: Array) -> Array:
-    norms = np.linalg.norm(matrix, axis=0)
-    return np.where(norms > 0, norms, 1.0)
-
-
-def _finite(values: Any, name: str) -> Array:
-    array = float_array(name, values)
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name} holds NaN or infinity")
-    return array

@@ -9,18 +9,21 @@ import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
-from .._learning.data import Array, Data
+from .._learning.arguments import Array
+from .._learning.data import Data
+from .._learning.progress import counter
 from .._operators.functions import caputo
 from .._solver.errors import SolverError
 from ..spectral import weyl
-from .curves import Curves
+from .curves.discover import why_nothing_to_learn
+from .curves.setting import Curves
 from .equation import Equation, Model
+from .fields.data import FieldData
 from .fields.refit import edge_basis
 from .fields.setting import FieldSetting
 from .fields.space import make_space
 from .network import Network
-from .ode import why_nothing_to_learn
-from .options import FieldData, Options
+from .options import Options
 from .orders import search_orders
 from .regression import Regression
 from .result import Discovery, Setting
@@ -152,7 +155,7 @@ def _reconstruct(
     seen = ~np.isnan(values)
     inputs, size = features(torch.from_numpy(points[seen])), np.abs(values[seen]).max() or 1.0
     network = Network(inputs.shape[1], width, options.activation or activation, options.seed)
-    with options.counter("training") as tick:
+    with counter(options.progress, "training") as tick:
         network.fit(inputs, values[seen] / size, tick)
     return lambda at: size * network(features(at))
 
@@ -187,7 +190,7 @@ def _alternate(
 ) -> Equation:
     library = options.library
     has_rate = np.array([f"{state}_t" in term.variables for term in library])
-    degrees = np.array([sum((term.powers or {}).values()) for term in library])
+    degrees = np.array([term.degree or 0 for term in library])
     prices = options.penalty * (1 + degrees.clip(1)) / 2  # of two equal fits, the simpler wins
     is_curve = not any("_x" in name for name in library.variables)
 

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._learning.arguments import whole_number
+
 _FUNCTIONS = ("sin", "cos", "tan", "tanh", "exp", "log", "sqrt", "abs")
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -39,7 +41,9 @@ class Term:
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
-            raise TypeError(f"a term's name must be a string, not {type(self.name).__name__}")
+            raise TypeError(
+                f"a term must be a formula or Term(name, function), not {type(self.name).__name__}"
+            )
         if self.function is None:
             _parse(self.name)
         elif not callable(self.function):
@@ -48,7 +52,13 @@ class Term:
     @functools.cached_property
     def variables(self) -> tuple[str, ...]:
         if self.function is not None:
-            return tuple(inspect.signature(self.function).parameters)
+            try:
+                return tuple(inspect.signature(self.function).parameters)
+            except ValueError:
+                raise TypeError(
+                    f"the function of the term {self.name!r} must name its variables, as in "
+                    "lambda u: torch.tanh(u)"
+                ) from None
         nodes = list(ast.walk(_parse(self.name)))
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         names = [node for node in nodes if isinstance(node, ast.Name) and node not in called]
@@ -58,6 +68,10 @@ class Term:
     def powers(self) -> dict[str, int] | None:
         """The power of each variable, or None if the term is not a monomial."""
         return None if self.function is not None else _powers(_parse(self.name))
+
+    @property
+    def degree(self) -> int | None:
+        return None if self.powers is None else sum(self.powers.values())
 
     def __call__(self, variables: Mapping[str, Any]) -> Any:
         """The term's values, from NumPy arrays or tensors. A constant comes back as a number."""
@@ -89,8 +103,7 @@ class Library(tuple[Term, ...]):
     @classmethod
     def polynomial(cls, variables: Sequence[str] = ("u",), degree: int = 2) -> "Library":
         """Every monomial in the variables up to a total degree, the constant included."""
-        if not isinstance(degree, int) or degree < 0:
-            raise ValueError(f"degree must be a whole number from 0 up, not {degree!r}")
+        degree = whole_number("degree", degree)
         variables = [variables] if isinstance(variables, str) else variables
         return cls(
             monomial({name: factors.count(name) for name in factors})

@@ -1,16 +1,13 @@
 """Checks users' measurements, once, and holds them in the form that learning trusts."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
-LOWEST_ORDER = 0.02  # stands in for a bound of 0, where there is no equation left
+from .arguments import Array, finite_array, float_array, read_t0, require_increasing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +46,17 @@ class Data:
         return np.where(spread > 1e-12 * size, spread, np.where(size > 0, size, 1.0))
 
     @property
+    def moves(self) -> NDArray[np.bool_]:
+        """(dim,): whether a state changes by more than rounding in any trajectory."""
+        change = np.nanmax(self.y, 1) - np.nanmin(self.y, 1)
+        return np.any(change > 1e-12 * np.nanmax(np.abs(self.y), 1), 0)
+
+    @property
+    def filled(self) -> Array:
+        """y with its gaps filled linearly."""
+        return _without_gaps(self.t, self.y)
+
+    @property
     def start(self) -> Array:
         """(batch, dim): y0 if it was given, or else the first value seen of each state."""
         if self.y0 is not None:
@@ -65,6 +73,12 @@ class Data:
         inputs = None if self.inputs is None else self.inputs[row, rows]
         return np.append(self.t0, times[rows[1:]]), inputs
 
+    def fullest_rows(self, most: int) -> np.ndarray:
+        """The trajectories with the most values, spread evenly over the batch where they tie."""
+        spread = np.linspace(0, self.batch - 1, most).round()
+        ranks = np.lexsort([np.isin(np.arange(self.batch), spread), self.observed.sum(1).min(1)])
+        return np.sort(ranks[-most:])
+
     def part(self, rows: Any = slice(None), times: slice = slice(None)) -> "Data":
         """Some of the trajectories, at some of the times."""
         return dataclasses.replace(
@@ -73,6 +87,19 @@ class Data:
             y=self.y[rows, times],
             inputs=None if self.inputs is None else self.inputs[rows, times],
             y0=None if self.y0 is None else self.y0[rows],
+        )
+
+    def in_units(
+        self, unit: Array, input_unit: Array, zero: Any = 0, input_zero: Any = 0
+    ) -> "Data":
+        """The same data in other units, with time running from 0 to 1."""
+        return dataclasses.replace(
+            self,
+            t=(self.t - self.t0) / self.span,
+            y=(self.y - zero) / unit,
+            inputs=None if self.inputs is None else (self.inputs - input_zero) / input_unit,
+            t0=0.0,
+            y0=None if self.y0 is None else (self.y0 - zero) / unit,
         )
 
     def as_given(self, y: Any) -> Any:
@@ -111,9 +138,11 @@ def read_data(
     batch, count, dim = states.shape
     times = read_times(t, batch)
     if times.shape[1] != count:
+        is_rows = values.ndim == 2 and values.shape[1] == times.shape[1]
+        hint = ": pass y.T if its rows are states, or y[..., None] if they are trajectories"
         raise ValueError(
             f"y must be (times,), (times, dim) or (batch, times, dim) for the {times.shape[1]} "
-            f"times of t, not shape {values.shape}"
+            f"times of t, not shape {values.shape}{hint * is_rows}"
         )
     seen = (~np.isnan(states)).sum(1)
     if (fewest := seen.sum(0).min()) < least_samples:
@@ -122,33 +151,12 @@ def read_data(
         row, state = np.argwhere(seen == 0)[0]
         raise ValueError(f"y has no value of state {state} in trajectory {row}")
     forcing = None if inputs is None else read_inputs(inputs, times)
-    state_names = _names(y, dim, "u") if names is None else _checked_names(names, dim)
+    state_names = _names(y, dim, "u") if names is None else read_names(names, dim)
     input_names = () if forcing is None else _names(inputs, forcing.shape[2], "v")
-    if len({*state_names, *input_names}) < dim + len(input_names):
-        raise ValueError(f"names must differ, but they are {state_names + input_names}")
     start = None if y0 is None else read_start(y0, batch, dim)
     states.flags.writeable = False
-    origin = _origin(t0, float(times.min()))
+    origin = read_t0(t0, float(times.min()))
     return Data(times, states, forcing, origin, start, state_names, input_names, values.ndim)
-
-
-def float_array(name: str, value: Any) -> Array:
-    """A float64 copy, with NaN for whatever pandas or a masked array calls missing."""
-    if isinstance(value, torch.Tensor):
-        value = (value.double() if value.is_floating_point() else value).numpy(force=True)
-    try:
-        kinds = np.asarray(value).dtype.kind
-        if kinds in "mM":
-            raise TypeError("give dates and durations as numbers, in a unit of your choice")
-        if kinds not in "fiubO":
-            raise TypeError(f"its type is {np.asarray(value).dtype}")
-        if hasattr(value, "to_numpy") and kinds == "O":
-            value = value.astype("Float64").to_numpy(np.float64, na_value=np.nan)
-        if np.ma.isMaskedArray(value):
-            value = np.ma.filled(value.astype(np.float64), np.nan)
-        return np.array(value, dtype=np.float64, order="C")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
 
 
 def read_times(t: Any, batch: int) -> Array:
@@ -163,12 +171,7 @@ def read_times(t: Any, batch: int) -> Array:
     times = np.atleast_2d(times)
     if not np.isfinite(times).all():
         raise ValueError("t must be finite: drop the samples that have no time")
-    if (backward := np.argwhere(np.diff(times) <= 0)).size:
-        row, at = backward[0]
-        raise ValueError(
-            f"t must be strictly increasing, but {times[row, at + 1]} follows {times[row, at]} "
-            f"at index {at + 1}: sort the samples, and average those that share a time"
-        )
+    require_increasing("t", times)
     return np.broadcast_to(times, (batch, times.shape[1]))
 
 
@@ -181,36 +184,35 @@ def read_inputs(inputs: Any, times: Array) -> Array:
             "inputs must be (times,), (times, inputs) or (batch, times, inputs), for "
             f"{times.shape[1]} times and a batch of {len(times)}, not shape {given.shape}"
         )
-    for row, channel in np.argwhere(np.isnan(samples).any(1)):
-        known = ~np.isnan(series := samples[row, :, channel])
-        if not known.any():
-            raise ValueError(f"inputs has no value of input {channel} in trajectory {row}")
-        series[:] = np.interp(times[row], times[row, known], series[known])
+    if (empty := np.argwhere(np.isnan(samples).all(1))).size:
+        raise ValueError(f"inputs has no value of input {empty[0, 1]} in trajectory {empty[0, 0]}")
+    samples = _without_gaps(times, samples)
     return np.broadcast_to(samples, (*times.shape, samples.shape[2]))
 
 
-def read_start(y0: Any, batch: int, dim: int) -> Array:
-    """`y0` as (batch, dim)."""
-    start = float_array("y0", y0)
+def read_start(value: Any, batch: int, dim: int, name: str = "y0") -> Array:
+    """A value for each state of each trajectory, as (batch, dim)."""
+    start = finite_array(name, value)
     if dim == 1 and start.shape == (batch,):
         start = start[:, None]
     if start.shape not in ((), (1,), (dim,), (1, dim), (batch, dim)):
-        raise ValueError(f"y0 must be ({dim},) or ({batch}, {dim}), not shape {start.shape}")
-    if not np.isfinite(start).all():
-        raise ValueError("y0 must be finite")
+        raise ValueError(f"{name} must be ({dim},) or ({batch}, {dim}), not shape {start.shape}")
     return np.broadcast_to(start, (batch, dim))
 
 
-def read_alpha_bounds(bounds: Any) -> tuple[float, float]:
-    """The range of a learnt order. A lower bound of 0 stands for "anything positive"."""
-    pair = float_array("alpha_bounds", bounds)
-    if pair.shape != (2,) or not 0 <= pair[0] < pair[1] <= 2:
-        raise ValueError(
-            f"alpha_bounds must be (low, high) with 0 <= low < high <= 2, not {bounds}"
-        )
-    if pair[1] <= LOWEST_ORDER:
-        raise ValueError(f"alpha_bounds must reach above {LOWEST_ORDER}, not {bounds}")
-    return float(pair[0]), float(pair[1])
+def even_spacing(times: Array) -> float | None:
+    """The step of 1-D times, if they lie on an even grid but for jitter."""
+    spacing = (times[-1] - times[0]) / (len(times) - 1)
+    distance = np.abs(times - times[0] - spacing * np.arange(len(times))).max()
+    return float(spacing) if distance < spacing / 10 else None
+
+
+def _without_gaps(times: Array, samples: Array) -> Array:
+    filled = samples.copy()
+    for row, column in np.argwhere(np.isnan(samples).any(1)):
+        known = ~np.isnan(series := filled[row, :, column])
+        series[:] = np.interp(times[row], times[row, known], series[known])
+    return filled
 
 
 def _with_three_axes(name: str, values: Array) -> Array:
@@ -221,19 +223,6 @@ def _with_three_axes(name: str, values: Array) -> Array:
     return values if values.ndim == 3 else values.reshape(1, len(values), -1)
 
 
-def _origin(t0: Any, first: float) -> float:
-    if t0 is None:
-        return first
-    origin = float_array("t0", t0)
-    # A t0 that is the first sample, but for float32's rounding, is that sample.
-    if origin.size == 1 and math.isfinite(origin.item()):
-        if origin.item() != first and np.float32(origin.item()) == first:
-            return first
-        if origin.item() <= first:
-            return origin.item()
-    raise ValueError(f"t0 must be one number, at or before the first time {first}, not {t0}")
-
-
 def _names(table: Any, count: int, letter: str) -> tuple[str, ...]:
     labels = list(getattr(table, "columns", [getattr(table, "name", None)]))
     if len(labels) == count and all(isinstance(label, str) and label.strip() for label in labels):
@@ -241,8 +230,8 @@ def _names(table: Any, count: int, letter: str) -> tuple[str, ...]:
     return (letter,) if count == 1 else tuple(f"{letter}{index}" for index in range(count))
 
 
-def _checked_names(names: Sequence[str], count: int) -> tuple[str, ...]:
-    given = (names,) if isinstance(names, str) else tuple(names)
+def read_names(names: Sequence[str], count: int) -> tuple[str, ...]:
+    given = (names,) if isinstance(names, str) else tuple(names) if np.iterable(names) else ()
     if len(given) != count or not all(isinstance(name, str) and name for name in given):
-        raise ValueError(f"names must be {count} strings, one for each state, not {names!r}")
+        raise ValueError(f"names must be one string for each state, {count} in all, not {names!r}")
     return given

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,10 +12,14 @@ import numpy as np
 import torch
 
 from .._solver.errors import SolverError
-from .data import Array, Data, float_array, read_alpha_bounds, read_data
+from .arguments import Array, finite_array, float_array, read_alpha_bounds, whole_number
+from .data import Data, read_data
 from .fit_result import FitResult
-from .least_squares import correlation_length
+from .noise import correlation_length
+from .prediction import Predictor
+from .progress import Tick, counter
 from .simulation import Fitted, Simulation, Unknowns
+from .threads import one_thread
 
 _RTOL = 1e-8
 _EXACT = 1e-6  # of each state's spread
@@ -23,6 +28,7 @@ _RESERVED = ("alpha", "y0", "dy0")
 _Bounds = tuple[Unknowns, Unknowns]
 
 
+@one_thread()
 def fit(
     f: Callable[..., torch.Tensor],
     t: Any,
@@ -38,6 +44,7 @@ def fit(
     y0: Any = None,
     sigma: Any = None,
     max_evaluations: int = 300,
+    progress: bool | None = None,
 ) -> FitResult:
     """Fits D^alpha y = f(t, y, p) to data, by least squares on the solver's exact derivatives.
 
@@ -58,12 +65,13 @@ def fit(
         sigma: The noise of each value, up to a common factor; it broadcasts to `y`. By default
             each state has a noise level of its own, which is estimated.
         max_evaluations: How many solves one descent may take.
+        progress: Whether to show progress. None shows it after five seconds.
     """
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}")
-    if not isinstance(max_evaluations, int) or max_evaluations < 1:
-        raise ValueError(f"max_evaluations must be a positive integer, not {max_evaluations!r}")
+    max_evaluations = whole_number("max_evaluations", max_evaluations, 1)
     data = read_data(t, y, inputs=inputs, t0=t0, y0=y0)
+    _require_arguments(f, data.inputs is not None)
     model = _Model(f, {} if params is None else params)
     held = {fixed} if isinstance(fixed, str) else set(fixed)
     if unknown := held - {*model.shapes, "alpha"}:
@@ -74,11 +82,12 @@ def fit(
 
     simulation = Simulation(data, model.make_f, model.start, _RTOL)
     start = simulation.unknowns(model.start, orders)
-    lower, upper = simulation.bounds(start, order_range)
+    lower, upper = simulation.bounds(start, order_range, is_scaled=False)
     limits = lower._replace(parameters=low), upper._replace(parameters=high)
     if (free := (limits[0].flat() < limits[1].flat()).sum()) > data.observed.sum():
         raise ValueError(f"y has {data.observed.sum()} values, too few for {free} unknowns")
-    fitted = _Descents(simulation, model, limits, weights, max_evaluations).best(start)
+    with counter(progress, "solves") as tick:
+        fitted = _Descents(simulation, model, limits, weights, max_evaluations, tick).best(start)
     result = _result(fitted, simulation, model, limits, np.ndim(float_array("alpha", alpha)) == 0)
     if not result.converged:
         warnings.warn(f"fit {result.message}", RuntimeWarning, stacklevel=2)
@@ -93,12 +102,9 @@ class _Model:
             raise TypeError(
                 f"params must be a dict of starting values, not {type(params).__name__}"
             )
-        values = {name: float_array(f"params[{name!r}]", x) for name, x in params.items()}
-        for name, value in values.items():
-            if name in _RESERVED:
-                raise ValueError(f"params cannot be called any of {_RESERVED}: rename {name!r}")
-            if not np.isfinite(value).all():
-                raise ValueError(f"params[{name!r}] must be finite")
+        values = {name: finite_array(f"params[{name!r}]", x) for name, x in params.items()}
+        if taken := [name for name in values if name in _RESERVED]:
+            raise ValueError(f"params cannot be called any of {_RESERVED}: rename {taken[0]!r}")
         self._f, self.shapes = f, {name: value.shape for name, value in values.items()}
         self.start = np.concatenate([np.zeros(0), *(value.ravel() for value in values.values())])
 
@@ -138,13 +144,24 @@ class _Model:
         return flat
 
 
+def _require_arguments(f: Callable[..., torch.Tensor], has_inputs: bool) -> None:
+    names = ["t", "y", "p", "u"][: 3 + has_inputs]
+    with contextlib.suppress(ValueError):  # not every callable has a signature
+        try:
+            inspect.signature(f).bind(*names)
+        except TypeError as error:
+            raise TypeError(f"f must take ({', '.join(names)}), but: {error}") from None
+
+
 def _read_orders(alpha: Any, bounds: Any, held: bool, dim: int) -> tuple[Array, tuple[Any, Any]]:
     orders = float_array("alpha", alpha).ravel()
     if len(orders) not in (1, dim):
         raise ValueError(f"alpha must be one number or {dim}, one a state, not {len(orders)}")
     low, high = (0.0, 2.0) if held else read_alpha_bounds(bounds)
     if not ((orders > 0) & (low <= orders) & (orders <= high)).all():
-        raise ValueError(f"alpha must be positive and within alpha_bounds {low, high}, not {alpha}")
+        raise ValueError(
+            f"alpha must be positive and within alpha_bounds, ({low:g}, {high:g}), not {alpha}"
+        )
     return orders, (orders, orders) if held else (low, high)
 
 
@@ -169,9 +186,10 @@ class _Descents:
         limits: _Bounds,
         weights: Array | None,
         max_evaluations: int,
+        tick: Tick,
     ) -> None:
         self._simulation, self._model, self._limits = simulation, model, limits
-        self._data, self._evaluations = simulation.data, max_evaluations
+        self._data, self._evaluations, self._tick = simulation.data, max_evaluations, tick
         self._estimates_noise = weights is None and self._data.dim > 1
         self._weights = np.broadcast_to(
             1 / self._data.scale if weights is None else weights, self._data.y.shape
@@ -221,6 +239,7 @@ class _Descents:
             weights=self._weights[:, : simulation.data.t.shape[1]],
             tolerance=1e-3 if part is None else 0.5,
             max_evaluations=self._evaluations if part is None else min(self._evaluations, 30),
+            tick=self._tick,
         )
 
     def _is_settled(self, fitted: Fitted) -> bool:
@@ -269,6 +288,7 @@ def _result(
     solution = fitted.solution
     verdict = "converged" if solution.converged else f"did not converge: {solution.message}"
     notes = [f"{remark}: {', '.join(names)}" for remark, names in remarks.items() if names]
+    f = model.make_f(torch.tensor(values.parameters, device="cpu"))
     return FitResult(
         found["alpha"],
         {name: found[name] for name in model.shapes},
@@ -278,6 +298,5 @@ def _result(
         data.as_given(data.y - simulation.states(values)),
         solution.converged,
         "; ".join([verdict, *notes]),
-        model.make_f(torch.tensor(values.parameters, device="cpu")),
-        data,
+        Predictor(data, f, values.alpha, values.y0, values.dy0),
     )

@@ -7,11 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._solver.errors import SolverError
 from .._solver.sensitivity import MakeF, Sensitivity, Trajectory
-from .data import LOWEST_ORDER, Array, Data
+from .arguments import LOWEST_ORDER, Array
+from .data import Data
 from .least_squares import Solution, least_squares
+from .progress import Tick
 
 _MOST_JACOBIAN_ENTRIES = 10**8
+_FARTHEST = 1e9, 1e3  # that a scaled coefficient, and a scaled initial state, may go
 
 
 class Unknowns(NamedTuple):
@@ -73,6 +77,14 @@ class Simulation:
         """The solution, shaped like data.y. Raises SolverError where it blows up."""
         return np.stack([self._solve(at, row, False).y for row in range(self.data.batch)])
 
+    @np.errstate(over="ignore")
+    def cost(self, at: Unknowns, weights: Array) -> float:
+        """The sum of the squared weighted residuals; infinite where the solution blows up."""
+        try:
+            return float(np.nansum(((self.states(at) - self.data.y) * weights) ** 2))
+        except SolverError:
+            return math.inf
+
     def linearise(self, at: Unknowns, weights: ArrayLike, free: np.ndarray) -> tuple[Array, Array]:
         """weights * (solution - data) where observed, and its Jacobian in at.flat()[free]."""
         data, shared = self.data, len(at.parameters) + len(at.alpha)
@@ -93,17 +105,24 @@ class Simulation:
         return residual, jacobian
 
     def bounds(
-        self, at: Unknowns, alpha_bounds: tuple[ArrayLike, ArrayLike]
+        self, at: Unknowns, alpha_bounds: tuple[ArrayLike, ArrayLike], is_scaled: bool = True
     ) -> tuple[Unknowns, Unknowns]:
-        """Free parameters, y0 free unless the data give it, dy0 free if the order may pass 1."""
+        """Free parameters, y0 free unless the data give it, dy0 free if the order may pass 1.
+
+        Where data and terms are of size 1, values far beyond that are kept out: an unknown that
+        has lost its effect would run away, and the solver takes long to fail on such a model.
+        """
+        coefficient, state = _FARTHEST if is_scaled else (math.inf, math.inf)
 
         def side(sign: float, orders: ArrayLike) -> Unknowns:
-            far = np.full(at.y0.shape, sign * math.inf)
+            far = np.full(at.y0.shape, sign * state)
             return Unknowns(
-                np.full(len(at.parameters), sign * math.inf),
+                np.full(len(at.parameters), sign * coefficient),
                 np.where(np.asarray(orders) > 0, orders, LOWEST_ORDER) * np.ones(len(at.alpha)),
                 far if self.data.y0 is None else self.data.y0,
-                np.where(np.asarray(alpha_bounds[1]) > 1, far, 0.0),
+                np.full(
+                    far.shape, np.where(np.asarray(alpha_bounds[1]) > 1, sign * coefficient, 0)
+                ),
             )
 
         return side(-1, alpha_bounds[0]), side(1, alpha_bounds[1])
@@ -111,43 +130,46 @@ class Simulation:
     def fit(
         self,
         start: Unknowns,
-        bounds: tuple[Unknowns, Unknowns] | None = None,
+        bounds: tuple[Unknowns, Unknowns],
+        weights: ArrayLike,
         *,
-        weights: ArrayLike | None = None,
         tolerance: float = 0.01,
         max_evaluations: int = 100,
+        least_gain: float = 0.0,
+        tick: Tick = lambda: None,
     ) -> Fitted:
         """Least squares from `start`. Raises SolverError if the start itself cannot be solved.
 
         Args:
-            bounds: The lower and the upper ones, by default `self.bounds(start, (0, 1))`. An entry
-                whose two bounds are equal is held there.
-            weights: One over the noise, broadcast to data.y; by default one over `data.scale`.
-            tolerance, max_evaluations: As for `least_squares`.
+            bounds: The lower and the upper ones. An entry whose two are equal is held there.
+            weights: One over the noise, broadcast to data.y.
+            tolerance, max_evaluations, least_gain: As for `least_squares`.
+            tick: Called before each solve.
         """
-        lower, upper = (side.flat() for side in bounds or self.bounds(start, (0, 1)))
+        lower, upper = (side.flat() for side in bounds)
         free, flat = lower < upper, start.flat().clip(lower, upper)
-        if (entries := self._observed.sum() * free.sum()) > _MOST_JACOBIAN_ENTRIES:
-            raise ValueError(
-                f"y is too large: its values times the {free.sum()} unknowns make {entries:,}, "
-                f"and the limit is {_MOST_JACOBIAN_ENTRIES:,}. Thin the data out, or give y0."
-            )
-        scales = np.asarray(1 / self.data.scale if weights is None else weights)
+        require_room(self.data, int(free.sum()))
+        scales = np.asarray(weights)
 
         def filled(x: Array) -> Unknowns:
             values = flat.copy()
             values[free] = x
             return start.like(values)
 
+        def evaluate(x: Array) -> tuple[Array, Array]:
+            tick()
+            return self.linearise(filled(x), scales, free)
+
         peaks = np.nanmax(np.abs(self.data.y), 1, keepdims=True) * scales
         solution = least_squares(
-            lambda x: self.linearise(filled(x), scales, free),
+            evaluate,
             flat[free],
             lower[free],
             upper[free],
             tolerance=tolerance,
             resolution=0.1 * self.rtol * math.sqrt(np.mean(peaks**2)),
             max_evaluations=max_evaluations,
+            least_gain=least_gain,
         )
         return Fitted(filled(solution.x), solution, free)
 
@@ -167,3 +189,11 @@ class Simulation:
         step, moved = self.rtol**0.5 * self.data.scale[state] / self.data.span, at.dy0.copy()
         moved[row, state] += step
         return (self._solve(at._replace(dy0=moved), row, False).y - y) / step
+
+
+def require_room(data: Data, unknowns: int) -> None:
+    if (entries := data.observed.sum() * unknowns) > _MOST_JACOBIAN_ENTRIES:
+        raise ValueError(
+            f"y is too large: its values times the {unknowns} unknowns make {entries:,}, "
+            f"and the limit is {_MOST_JACOBIAN_ENTRIES:,}. Thin the data out, or give y0."
+        )

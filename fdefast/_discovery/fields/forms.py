@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array
 from ..options import Options
-from ..regression import Support
+from ..regression import Support, nearby_supports
 from ..terms import Library
 from .samples import Samples
 from .space import fractional_variables
@@ -17,7 +17,9 @@ from .space import fractional_variables
 Range = tuple[float, float]  # of an order; equal ends fix it
 
 MOST_TERMS = 6
-_FURTHER_TERMS = "@_xx, D_-x^beta @, @_xxxx, @^3, @_x^2"
+_FURTHER_TERMS = (
+    "@_xx, D_-x^beta @, @_xxxx, @^3, @_x^2, @^3*@_x, @*D_x^beta @, @*@_xx + @_x^2, @*@_x^2"
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,11 @@ class Family:
         common = Library.pde(samples.name) + _FURTHER_TERMS.replace("@", samples.name).split(", ")
         known = [term.powers for term in options.library]
         names = options.library.names
-        absent = [term for term in common if term.powers not in known and term.name not in names]
+        absent = [
+            term
+            for term in common
+            if (term.powers is None or term.powers not in known) and term.name not in names
+        ]
         self.library, self.offered = options.library + absent, len(options.library)
         self._samples = samples
         self.alphas = _ranges(options.alpha_bounds, 1.0, 1.02)
@@ -71,7 +77,7 @@ class Family:
         self._order_price = math.log(len(samples.u))
         self.term_price = self._order_price + 2 * math.log(self.offered)
         # Of two terms that do equally well, like u_x and u*u_x at a large u, the plainer wins.
-        degrees = [2 if term.powers is None else sum(term.powers.values()) for term in self.library]
+        degrees = [2 if term.degree is None else term.degree for term in self.library]
         self._prices = [self.term_price + 2 * max(degree - 1, 0) for degree in degrees]
 
     def has_beta(self, support: Support) -> bool:
@@ -111,11 +117,9 @@ class Family:
 
         They draw on the first `count` terms.
         """
-        others = [term for term in range(count) if term not in support]
-        shorter = [support, *itertools.combinations(support, max(len(support) - 1, 0))]
-        for kept, added in itertools.product(shorter, [(), *((term,) for term in others)]):
-            if len(kept + added) <= MOST_TERMS:
-                yield from self.forms(tuple(sorted(kept + added)))
+        for other in nearby_supports(support, count):
+            if len(other) <= MOST_TERMS:
+                yield from self.forms(other)
 
 
 def grid(ranges: list[Range]) -> list[tuple[float, Range]]:

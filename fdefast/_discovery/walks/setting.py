@@ -1,13 +1,14 @@
 """How a discovered walk is sampled and drawn."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..._learning.data import Array
+from ..._learning.arguments import Array, read_axis, whole_number
+from ..._solver.errors import SolverError
 from ..equation import Model
-from ..options import read_axis
 from ..result import Setting
 from ..terms import Library
 from .law import Law
@@ -45,9 +46,9 @@ class WalkSetting(Setting, kind="walk"):
         times = on_data if t is None else read_axis("t", t)
         if (np.diff(times, prepend=0.0) < 0).any():
             raise ValueError("t must rise from 0 or later")
-        if tracks is not None and not (isinstance(tracks, int | np.integer) and tracks > 0):
-            raise ValueError(f"tracks must be a positive whole number, not {tracks!r}")
-        count = tracks or len(np.atleast_2d(self.path))
+        count = (
+            len(np.atleast_2d(self.path)) if tracks is None else whole_number("tracks", tracks, 1)
+        )
         paths = law.sample(times, count, np.random.default_rng(seed))
         return paths[0] if tracks is None and self.path.ndim == 1 else paths
 
@@ -63,14 +64,17 @@ class WalkSetting(Setting, kind="walk"):
         counts, bins = np.histogram(moves, 60, (shown[0], shown[1]))
         right.stairs(counts / len(moves) / np.diff(bins), bins, fill=True, label="data")
         if model is not None:
-            sampled = self.simulate(model, library, tracks=_MOST_DRAWN)
-            left.plot(times, sampled.T, "C1", alpha=0.4, linewidth=0.7)[0].set_label("model")
-            x = np.linspace(bins[0], bins[-1], 400)
-            right.plot(x, self.simulate(model, library, times[lag], x=x)[0], "C1", label="model")
+            with contextlib.suppress(SolverError):  # no walk has this equation
+                sampled = self.simulate(model, library, tracks=_MOST_DRAWN)
+                left.plot(times, sampled.T, "C1", alpha=0.4, linewidth=0.7)[0].set_label("model")
+                x = np.linspace(bins[0], bins[-1], 400)
+                right.plot(x, self.simulate(model, library, times[lag], x=x)[0], "C1")
         drawn = paths[:_MOST_DRAWN]
         starts = np.take_along_axis(drawn, np.isfinite(drawn).argmax(1)[:, None], 1)
         left.plot(times, (drawn - starts).T, "C0", linewidth=1)[0].set_label("data")
         left.set(xlabel="t", ylabel="displacement")
-        right.set(xlabel=f"displacement in {times[lag]:g}", ylabel="density", yscale="log")
+        right.set(
+            xlabel=f"displacement over a time of {times[lag]:g}", ylabel="density", yscale="log"
+        )
         right.set_ylim(bottom=0.3 / len(moves) / (bins[1] - bins[0]))
-        left.legend()
+        left.legend(loc="upper left")

@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .. import sampled
-from .._learning.data import Array
-from .orders import search_orders
-from .regression import Regression, Support
+from ... import sampled
+from ..._learning.arguments import Array
+from ..orders import search_orders
+from ..regression import Regression, Support
 from .scaled import Scaled
 
-_WINDOWS, _MOST_SAMPLES = 100, 1200
+SPARSE = 4  # terms in an equation
+_WINDOWS, _MOST_SAMPLES, _MOST_TRAJECTORIES = 100, 1200, 24
 _MOST_TERMS_TO_ENUMERATE = 5
 _LEAST_NOISE = 1e-3  # of a state's spread: it stands for the error of the quadrature
 
@@ -68,10 +69,12 @@ class _Record:
 class WeakForm:
     def __init__(self, scaled: Scaled) -> None:
         self._data = data = scaled.data
-        windows = max(_WINDOWS // data.batch, 12)
-        self._records = [_Record(scaled, row, windows) for row in range(data.batch)]
+        self._rows = data.fullest_rows(_MOST_TRAJECTORIES)
+        windows = max(_WINDOWS // len(self._rows), 12)
+        self._records = [_Record(scaled, row, windows) for row in self._rows]
+        self._starts = data.start
         self._noise = np.maximum(scaled.noise, _LEAST_NOISE * data.scale)
-        self._size = len(scaled.library)
+        self._size, self._is_linear = len(scaled.library), scaled.is_linear
         sizes = range(self._size + 1 if self._size <= _MOST_TERMS_TO_ENUMERATE else 0)
         self._subsets = [
             subset for size in sizes for subset in itertools.combinations(range(self._size), size)
@@ -89,14 +92,17 @@ class WeakForm:
                     found[support] = proposal
             return min(proposal.score for proposal in proposals.values())
 
-        search_orders(loss, [bounds], tolerance=1e-3)
+        loss(search_orders(loss, [bounds], tolerance=1e-3))  # a fixed order needs no search
         return sorted(found.values(), key=lambda proposal: proposal.score)
 
     def _at_order(self, state: int, alpha: float) -> dict[Support, Proposal]:
         if alpha not in self._integrals:
             self._integrals[alpha] = [record.integrated_windows(alpha) for record in self._records]
         pairs = list(zip(self._records, self._integrals[alpha], strict=True))
-        systems = [self._system(state, alpha, *pair, row) for row, pair in enumerate(pairs)]
+        systems = [
+            self._system(state, alpha, *pair, row)
+            for row, pair in zip(self._rows, pairs, strict=True)
+        ]
 
         def regress(pilot: Array, supports: list[Support] | None) -> dict[Support, Proposal]:
             whitened = [
@@ -107,11 +113,14 @@ class WeakForm:
             problem = Regression(rows[:, :-1], rows[:, -1])
             total, count = rows[:, -1] @ rows[:, -1], len(rows)
             price, proposals = math.log(count) + 2 * math.log(self._size), {}
-            for support in supports or self._subsets or problem.path():
+            for support in supports or self._subsets or self._promising(problem):
                 coefficients, left = problem.refit(support)
                 # Chi-square near its expected value, and forgiving where the noise was underrated.
                 score = 2 * count * math.log1p(left * total / count) + price * len(support)
-                start = np.array([offset @ np.append(-coefficients, 1) for _, offset in whitened])
+                start = self._starts[:, state].copy()
+                start[self._rows] = np.array(
+                    [offset @ np.append(-coefficients, 1) for _, offset in whitened]
+                )
                 # A state that stands still has no order to find.
                 proposals[support] = Proposal(score, alpha if support else 1.0, coefficients, start)
             return proposals
@@ -126,6 +135,10 @@ class WeakForm:
             if winner == pilot:
                 return proposals
         return regress(proposals[winner].coefficients, [winner])
+
+    def _promising(self, problem: Regression) -> list[Support]:
+        grown = [*problem.grown(SPARSE, 4), *problem.grown(SPARSE, 2, self._is_linear)]
+        return list(dict.fromkeys([*problem.path(stride=1.6), *grown]))
 
     def _system(
         self, state: int, alpha: float, record: _Record, integral: Array, row: int

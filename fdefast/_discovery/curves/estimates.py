@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from .._learning.data import Array
-from .equation import Equation, Interval, Model
-from .refit import PLAUSIBLE, Fit, Form, Search
-from .regression import independent_columns
+from ..._learning.arguments import Array
+from ..equation import PLAUSIBLE, Equation, Interval, Model
+from ..regression import independent_columns
+from ..terms import monomial
 from .scaled import Scaled
-from .terms import monomial
+from .search import Fit, Form, Search
 
 
 def describe(search: Search, fits: list[Fit]) -> list[Model]:
@@ -33,7 +33,7 @@ def describe(search: Search, fits: list[Fit]) -> list[Model]:
             Model(
                 tuple(_equation(search, fit, state, orders[state]) for state in range(dim)),
                 fit.values.y0 * units,
-                float(np.sqrt(np.nanmean((fit.residual * units) ** 2))),
+                fit.rms(units),
                 max(scores[fit.form] - scores[best.form], 0.0),
                 {"dy0": slope} if slope.any() else {},
             )
@@ -71,7 +71,7 @@ def _covariance(search: Search, fit: Fit) -> Array:
     solution, free = fit.fitted.solution, fit.fitted.free
     independent = sum(spectrum.independent for spectrum in fit.spectra)
     quantile = special.stdtrit(max(independent - len(solution.x), 2), 0.975)
-    factor = max(solution.variance, 1e-300) * search.count / independent * quantile**2
+    factor = solution.variance * search.count / independent * quantile**2
     covariance = np.zeros((len(free), len(free)))
     with np.errstate(invalid="ignore"):
         covariance[np.ix_(free, free)] = solution.unit_covariance * factor
@@ -114,6 +114,14 @@ def remarks(search: Search, fit: Fit, model: Model, adequate: bool) -> list[str]
         ):
             notes.append(
                 f"the order of {equation.state} may be anywhere from {start:.2f} to {end:.2f}"
+            )
+    for equation in model.equations if adequate else ():
+        library = [term for term in search.scaled.library if term.name in equation.terms]
+        is_curved = any(term.degree and term.degree > 1 for term in library)
+        if is_curved and len(library) >= max(4, 0.75 * len(search.scaled.library)):
+            notes.append(
+                f"the equation of {equation.state} needs most of the terms on offer, so it may "
+                "be a series for a function that the library lacks"
             )
     return notes
 

@@ -6,40 +6,55 @@ import math
 
 import numpy as np
 
-from .._learning.data import Array, Data
-from .._learning.simulation import Simulation, Unknowns
-from .._solver.errors import SolverError
-from .curves import Curves
+from ..._learning.arguments import Array
+from ..._learning.data import Data, even_spacing
+from ..._learning.noise import examine
+from ..._learning.progress import Tick, counter
+from ..._learning.simulation import Simulation, Unknowns, require_room
+from ..._solver.errors import SolverError
+from ..equation import PLAUSIBLE
+from ..options import Options
+from ..regression import independent_columns
+from ..result import Discovery
+from ..terms import Library
 from .estimates import describe, remarks
-from .options import Options, Tick
-from .refit import EXACT, PLAUSIBLE, Fit, Form, Search, first_samples
-from .regression import independent_columns
-from .residuals import examine
-from .result import Discovery
+from .proposals import SPARSE, Proposal, WeakForm
 from .scaled import Scaled
-from .terms import Library
-from .weak_form import Proposal, WeakForm
+from .search import EXACT, Fit, Form, Search
+from .setting import Curves
 
-_SPARSE = 4  # terms in an equation
 _MOST_GROWTH = 1e5  # of a change in the start
 _MOST_COEFFICIENTS = 1000
-# Simulated data carry their solver's error. This misfit is forgiven, as a share of the state's
-# spread, but only if any model of fewer terms is far worse: a series gains little with each term.
+_MOST_GRADUAL = 5  # proposals that get a second, gradual fit although the first did not fail
+# Data from a fixed-step solver carry its error. On their even grid this misfit is forgiven, as a
+# share of the state's spread, but only if any model of fewer terms is far worse: a series gains
+# little with each term.
 _SOLVER_ERROR, _CLEAR_LEAD = 1e-3, 30.0
+_SLIGHT = 0.01  # of the spread: a misfit that few instruments could tell from their own error
 
 
 def discover_curves(data: Data, options: Options, fallback: Library | None = None) -> Discovery:
-    """`fallback` is a larger library, whose outcome counts only if it is adequate and sparse."""
-    with np.errstate(over="ignore"), options.counter("models fitted") as tick:
+    """`fallback` is a larger library, whose outcome counts only if it is adequate and sparse.
+
+    It is tried where no model is adequate, or only a long one that may be a series for another.
+    """
+    require_room(data, data.start.size if data.y0 is None else 1)
+    with np.errstate(over="ignore"), counter(options.progress, "models fitted") as tick:
         found = _discover(data, options, tick)
-        if found.candidates and not found.adequate and fallback:
-            wider = _discover(data, dataclasses.replace(options, library=fallback), tick)
-            if wider.adequate and all(len(each.terms) <= _SPARSE for each in wider.equations):
+        if fallback and found.candidates and not _is_simple(found):
+            closest = min(model.rms for model in found.candidates)
+            wider = _discover(data, dataclasses.replace(options, library=fallback), tick, closest)
+            if _is_simple(wider):
                 return wider
     return found
 
 
-def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
+def _is_simple(found: Discovery) -> bool:
+    return found.adequate and all(len(each.terms) <= SPARSE for each in found.equations)
+
+
+def _discover(data: Data, options: Options, tick: Tick, rival: float | None = None) -> Discovery:
+    """Given a `rival` model's rms, it goes on only if a short proposal clearly does better."""
     setting, offered = Curves.of(data), options.library
     known = {*data.names, *data.input_names, "t"}
     library = Library(term for term in offered if known.issuperset(term.variables))
@@ -72,11 +87,17 @@ def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
             scaled = Scaled(data, library.select(kept))
     weak, proposals = WeakForm(scaled), []
     for state in range(data.dim):
-        proposals.append(weak.propose(state, options.alpha_bounds))
+        ranked = weak.propose(state, options.alpha_bounds)
+        short = [each for each in ranked if np.count_nonzero(each.coefficients) <= SPARSE + 1]
+        proposals.append(ranked if rival is None else short or ranked[:1])
         tick()
     if found := _before_chaos(scaled, [ranked[0] for ranked in proposals], options, tick):
         return dataclasses.replace(found, setting=setting)
-    search = _search(scaled, proposals, options, tick)
+    search = _fit_proposals(scaled, proposals, options, tick)
+    closest = search.closest
+    if rival is not None and not closest.is_white and closest.rms(scaled.state_units) > 0.8 * rival:
+        return Discovery([], False, setting, offered, "these terms do no better", notes)
+    search = _climbed(search)
     fits, adequate = _plausible(search)
     if not any(fit.form.terms for fit in fits) or (
         adequate and not all(fit.form.terms for fit in fits)
@@ -86,6 +107,8 @@ def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
     fits = [fit for fit in fits if fit.form.terms]
     models = describe(search, fits)
     verdict = "" if adequate else _describe_misfit(search, fits[0])
+    if echo := _echo(data):
+        adequate, verdict = False, echo
     if adequate and not _explained(search, fits[0]).all():
         share = _misfit(search, fits[0]).max()
         notes.append(f"a smooth misfit of {share:.1e} of the spread is taken for the data's error")
@@ -94,18 +117,32 @@ def _discover(data: Data, options: Options, tick: Tick) -> Discovery:
 
 
 def why_nothing_to_learn(data: Data) -> str:
-    moves = np.nanmax(data.y, 1) - np.nanmin(data.y, 1) > 1e-12 * np.nanmax(np.abs(data.y), 1)
-    if not moves.any():
+    if not data.moves.any():
         return "the data are constant"
     if data.t.shape[1] < 30:
         return ""
     # Any fast decay fits a jump within the first few samples, so they prove nothing.
     later = np.moveaxis(data.y[:, 3:], 2, 0)
-    rows = [[row[~np.isnan(row)] for row in state] for state in later]
-    if min(len(row) for state in rows for row in state) > 3 and all(
-        examine([row - row.mean() for row in state]).is_white for state in rows
+    if (~np.isnan(later)).sum(2).min() > 3 and all(
+        examine(state - np.nanmean(state, 1, keepdims=True)).is_white for state in later
     ):
         return "the data cannot be told from noise about a constant"
+    return ""
+
+
+def _echo(data: Data) -> str:
+    """Names an input that copies a state, wiggle for wiggle: any fast relaxation would fit that."""
+    if data.inputs is None or data.t.shape[1] < 30:
+        return ""
+    wiggles = (np.diff(each, 4, 1).reshape(-1, each.shape[2]).T for each in (data.y, data.inputs))
+    states, inputs = map(zip, (data.names, data.input_names), wiggles)
+    for (state, ours), (name, theirs) in itertools.product(states, inputs):
+        ratios = theirs[np.abs(ours) > 0] / ours[np.abs(ours) > 0]
+        if (
+            len(ratios) > 20
+            and np.mean(np.abs(ratios - (r := np.median(ratios))) < 0.01 * abs(r)) > 0.75
+        ):
+            return f"the input {name} copies {state}, noise and all, so it cannot be what drives it"
     return ""
 
 
@@ -130,7 +167,7 @@ def _before_chaos(
     lost = np.nonzero(data.observed)[1][growth > _MOST_GROWTH]
     if not len(lost) or lost.min() < 100 or not data.observed[:, : lost.min()].any(1).all():
         return None
-    found = _discover(first_samples(scaled.given, lost.min()), options, tick)
+    found = _discover(scaled.given.part(times=slice(lost.min())), options, tick)
     terms = [set(scaled.library.select(np.flatnonzero(row)).names) for row in chosen]
     if not found.adequate or terms != [set(equation.terms) for equation in found.equations]:
         return None
@@ -147,7 +184,9 @@ def _combined(mix: list[Proposal]) -> tuple[Form, Array, Unknowns]:
     return Form(terms, (0,) * len(mix)), coefficients, Unknowns(np.zeros(0), orders, y0, 0 * y0)
 
 
-def _search(scaled: Scaled, ranked: list[list[Proposal]], options: Options, tick: Tick) -> Search:
+def _fit_proposals(
+    scaled: Scaled, ranked: list[list[Proposal]], options: Options, tick: Tick
+) -> Search:
     data = scaled.data
     search = Search(scaled, options, np.maximum(scaled.noise, 1e-3 * data.scale), tick)
     still = Unknowns(np.zeros(0), np.ones(data.dim), data.start, np.zeros(data.start.shape))
@@ -161,13 +200,25 @@ def _search(scaled: Scaled, ranked: list[list[Proposal]], options: Options, tick
         for state, proposals in enumerate(ranked)
         for other in proposals[1 : 16 if data.dim == 1 else 3]
     ]
-    for mix in mixes:
+    for rank, mix in enumerate(mixes):
         form, coefficients, start = _combined(mix)
         fit = search.fit(form, coefficients, start)
-        if fit is None or not search.closest.is_white:
+        if not search.closest.is_white and (fit is None or rank < _MOST_GRADUAL):
             search.fit(form, coefficients, start, gradually=True)
         if data.dim > 1 and search.closest.is_white and search.closest.form.terms:
             break
+    if data.dim > 1:
+        # Along one trajectory products can imitate linear terms, too unlike for a climb to reach.
+        linear = [
+            next((each for each in own if not each.coefficients[~scaled.is_linear].any()), own[0])
+            for own in ranked
+        ]
+        if (baseline := _combined(linear))[0] not in search.fits:
+            search.fit(*baseline)
+    return search
+
+
+def _climbed(search: Search) -> Search:
     for _ in range(3):
         search.climb()
         previous, search = search, search.reweighted()
@@ -184,19 +235,18 @@ def _plausible(search: Search) -> tuple[list[Fit], bool]:
         fits = [fit for fit in fits if not fit.form.terms > fits[0].form.terms]
     adequate = bool(_explained(search, fits[0]).all())
     if not adequate or (search.options.noise is not None and not fits[0].is_white):
+        is_grid = all(even_spacing(times) for times in search.data.t)
         for smaller, fit in itertools.pairwise(sizes):
             lead = _misfit(search, smaller).max() / _misfit(search, fit).max()
-            is_close = _misfit(search, fit) < _SOLVER_ERROR * (lead > _CLEAR_LEAD)
+            is_close = _misfit(search, fit) < _SOLVER_ERROR * (is_grid and lead > _CLEAR_LEAD)
             if (is_close | _explained(search, fit)).all():
                 return [fit], True
     if not adequate:
         # Without a likelihood to trust, a smaller model that fits less well stays in the running.
         fits += sizes[::-1]
         # So does the closest linear one, as the usual baseline.
-        powers = [term.powers for term in search.scaled.library]
-        is_linear = np.array([each is not None and sum(each.values()) < 2 for each in powers])
-        linear = [fit for _, fit in ranked if not fit.chosen[:, ~is_linear].any()]
-        fits += sorted(linear, key=lambda fit: fit.fitted.solution.cost)[:1]
+        linear = [fit for _, fit in ranked if not fit.chosen[:, ~search.scaled.is_linear].any()]
+        fits += sorted(linear, key=lambda fit: fit.cost)[:1]
     distinct: dict[frozenset[tuple[int, int]], Fit] = {}
     for fit in fits:
         distinct.setdefault(fit.form.terms, fit)
@@ -215,19 +265,28 @@ def _explained(search: Search, fit: Fit) -> np.ndarray:
         return misfit < margin * given / search.scaled.given.scale
     # On a short record misfit can pass for noise, but not for far more than the data's roughness.
     rough = search.scaled.noise / search.data.scale
-    is_small = (misfit < 6 * rough) | (search.data.t.shape[1] > 100)
+    is_small = misfit < 6 * rough
+    if search.data.t.shape[1] > 100:  # then a spike is what has the spectrum of noise
+        squares = np.nan_to_num(fit.residual * fit.weights).reshape(-1, len(misfit)) ** 2
+        is_small |= np.sort(squares, 0)[-5:].sum(0) < 0.9 * squares.sum(0)
     return (np.array([spectrum.is_white for spectrum in fit.spectra]) & is_small) | (misfit < EXACT)
 
 
 def _describe_misfit(search: Search, fit: Fit) -> str:
     scaled, misfit = search.scaled, _misfit(search, fit)
     state = int(np.argmax(misfit * ~_explained(search, fit)))
-    left = examine([row[~np.isnan(row)] for row in fit.residual[..., state]])
+    left = examine(fit.residual[..., state])
     given, unit = search.options.noise, scaled.state_units[state]
     noise = (
         min(left.noise, scaled.noise[state] or math.inf) * unit if given is None else given[state]
     )
-    return (
+    verdict = (
         f"the best leaves a systematic misfit in {scaled.names[state]}, with an rms of "
         f"{left.rms * unit:.2g} against a noise of {noise:.2g}"
     )
+    if given is None and misfit.max() < _SLIGHT:
+        verdict += (
+            f". That is only {misfit[state]:.2%} of the spread: if the data were smoothed or "
+            "digitised, give the error that they may have as the noise"
+        )
+    return verdict

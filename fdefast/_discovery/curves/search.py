@@ -3,22 +3,27 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from .._learning.data import Array, Data
-from .._learning.simulation import Fitted, Simulation, Unknowns
-from .._solver.errors import SolverError
-from .options import Options, Tick
-from .regression import triangle
-from .residuals import Spectrum, examine, noise_profile
+from ..._learning.arguments import Array
+from ..._learning.columns import triangle
+from ..._learning.least_squares import is_sound
+from ..._learning.noise import Spectrum, examine, noise_profile
+from ..._learning.progress import Tick
+from ..._learning.simulation import Fitted, Simulation, Unknowns
+from ..._solver.errors import SolverError
+from ..equation import PLAUSIBLE
+from ..options import Options
+from ..regression import Regression, nearby_supports
 from .scaled import Scaled
 
-PLAUSIBLE = 6.0  # BIC units
 _MOST_FITS = 120  # in one climb
+_LEAST_GAIN = 0.02  # of the cost, in three steps of a fit that leaves misfit
 EXACT = 1e-5  # of a state's spread: a smaller misfit is the solver's, or the data's rounding
 
 
@@ -43,16 +48,23 @@ class Fit:
         return self.fitted.values
 
     @property
+    def cost(self) -> float:
+        return self.fitted.solution.cost
+
+    @property
     def coefficients(self) -> Array:
         matrix = np.zeros(self.chosen.shape)
         matrix[self.chosen] = self.values.parameters
         return matrix
 
+    def rms(self, units: Array) -> float:
+        return float(np.sqrt(np.nanmean((self.residual * units) ** 2)))
+
     @functools.cached_property
     def spectra(self) -> list[Spectrum]:
         """Of each state's weighted residual."""
         states = np.moveaxis(self.residual * self.weights, 2, 0)
-        return [examine([row[~np.isnan(row)] for row in state]) for state in states]
+        return [examine(state) for state in states]
 
     @property
     def is_white(self) -> bool:
@@ -76,13 +88,13 @@ class Search:
         self._integers = [order for order in (1, 2) if low <= order <= high and low < high]
         # Among equally good terms the one of lower degree wins, and then the earlier one.
         self._surcharges = [
-            1.5 * max(sum((term.powers or {}).values()) - 1, 0) + 1e-3 * index
+            1.5 * max((term.degree or 0) - 1, 0) + 1e-3 * index
             for index, term in enumerate(scaled.library)
         ]
 
     @property
     def closest(self) -> Fit:
-        return min(self.fits.values(), key=lambda fit: fit.fitted.solution.cost)
+        return min(self.fits.values(), key=lambda fit: fit.cost)
 
     @property
     def independent(self) -> float:
@@ -91,10 +103,7 @@ class Search:
 
     def ranked(self) -> list[tuple[float, Fit]]:
         count = self.independent
-        scores = [
-            (self._score(fit.form, fit.fitted.solution.cost, count), fit)
-            for fit in self.fits.values()
-        ]
+        scores = [(self._score(fit.form, fit.cost, count), fit) for fit in self.fits.values()]
         return sorted(scores, key=lambda pair: pair[0])
 
     def fit(
@@ -106,9 +115,7 @@ class Search:
         """
         self.tick()
         self._tries[form] = self._tries.get(form, 0) + 1
-        chosen = np.zeros(self._shape, dtype=bool)
-        for entry in form.terms:
-            chosen[entry] = True
+        chosen = self._chosen(form)
         values, times = start._replace(parameters=coefficients[chosen]), self.data.t.shape[1]
         for share in (0.1, 0.2, 0.35, 0.5, 0.7) if gradually else ():
             length = int(share * times)
@@ -119,7 +126,7 @@ class Search:
             fitted = self._fit_first(times, form, chosen, values)
         except SolverError:
             return self.fits.get(form)
-        if form not in self.fits or fitted.solution.cost < self.fits[form].fitted.solution.cost:
+        if form not in self.fits or fitted.solution.cost < self.fits[form].cost:
             residual = np.full(self.data.y.shape, np.nan)
             residual[self.data.observed] = fitted.solution.residual
             self.fits[form] = Fit(form, chosen, fitted, residual / self.weights, self.weights)
@@ -152,7 +159,7 @@ class Search:
             residual = best.residual[..., state]
             level = self.scaled.filled[..., state] + np.nan_to_num(residual)
             profile = noise_profile(residual, level, jacobian[observed.nonzero()[2] == state])
-            shaped = examine([row[~np.isnan(row)] for row in residual / profile])
+            shaped = examine(residual / profile)
             if not shaped.is_white:
                 profile = np.ones(residual.shape)
             noise[..., state] = profile * np.sqrt(np.nanmean((residual / profile) ** 2))
@@ -171,6 +178,12 @@ class Search:
         by_size = {len(fit.form.terms): fit for fit in reversed(fits)}
         return [by_size[size] for size in sorted(by_size) if size <= len(fits[0].form.terms)]
 
+    def _chosen(self, form: Form) -> np.ndarray:
+        chosen = np.zeros(self._shape, dtype=bool)
+        for entry in form.terms:
+            chosen[entry] = True
+        return chosen
+
     def _score(self, form: Form, cost: float, count: float) -> float:
         """The extended BIC, for `count` independent values with noise of an unknown size."""
         orders = form.whole.count(0) if self._integers else 0
@@ -184,11 +197,20 @@ class Search:
         return count * math.log(variance) + prices + orders * max(math.log(count), 4.0)
 
     def _fit_first(self, length: int, form: Form, chosen: np.ndarray, start: Unknowns) -> Fitted:
-        data = first_samples(self.data, length)
+        data = self.data.part(times=slice(length))
         simulation = Simulation(data, self.scaled.make_f(chosen), start.parameters, self._rtol)
         bounds = simulation.bounds(start, self._order_bounds(form))
-        weights = self.weights[:, :length]
-        return simulation.fit(start, bounds, weights=weights, tolerance=0.05, max_evaluations=40)
+        is_whole = length == self.data.t.shape[1]
+        # Where every model misfits, many crawl along valleys for gains that change no verdict.
+        misfits = bool(self.fits) and not self.closest.is_white
+        return simulation.fit(
+            start,
+            bounds,
+            weights=self.weights[:, :length],
+            tolerance=0.05 if is_whole else 0.5,
+            max_evaluations=40 if is_whole else 12,
+            least_gain=_LEAST_GAIN if misfits else 0.0,
+        )
 
     def _order_bounds(self, form: Form) -> tuple[Array, Array]:
         whole, (low, high) = np.array(form.whole), self.options.alpha_bounds
@@ -210,14 +232,14 @@ class Search:
             residual, jacobian = simulation.linearise(at, self.weights, free)
         except SolverError:
             return
-        if not np.abs(jacobian).max() < 1e150:
+        if not is_sound(residual, jacobian):
             return
-        reduced = triangle(np.column_stack([jacobian, residual]))
+        reduced = triangle(jacobian, residual)
         matrix = np.zeros((len(reduced), len(free)))
         matrix[:, free] = reduced[:, :-1]
         lengths = np.linalg.norm(matrix, axis=0).clip(1e-300)
         forecasts = []
-        for form in self._neighbours(fit):
+        for form in self._neighbours(fit, matrix / lengths, reduced[:, -1], lengths):
             flat, moving = at.flat(), free.copy()
             moving[:size] = False
             moving[[state * self._shape[1] + term for state, term in form.terms]] = True
@@ -230,33 +252,59 @@ class Search:
             left = reduced[:, -1] + matrix @ (flat - at.flat())
             score = self._score(form, float(left @ left), count)
             known = self.fits.get(form)
-            reached = self._score(form, known.fitted.solution.cost, count) if known else math.inf
+            reached = self._score(form, known.cost, count) if known else math.inf
             if score < reached - 2 and self._tries.get(form, 0) < 3:
                 forecasts.append((score, form, at.like(flat)))
         forecasts.sort(key=lambda forecast: forecast[0])
         for rank, (score, form, values) in enumerate(forecasts[:8]):
             if score > best_score + 1.5 * PLAUSIBLE and (rank > 1 or fit.is_white):
                 break
-            found = self.fit(form, values.parameters.reshape(self._shape), values)
-            if found is None or self._score(form, found.fitted.solution.cost, count) > score + 20:
-                # The forecast leapt too far; the fit's own values are a safer start.
-                found = self.fit(form, fit.coefficients, fit.values)
+            # A forecast may leap too far, and the fit's own values are then the safer start.
+            kept = at.parameters * self._chosen(form).ravel()
+            starts = [
+                each.clip(lower, upper)
+                for each in (values.flat(), at._replace(parameters=kept).flat())
+            ]
+            starts.sort(key=lambda start: simulation.cost(at.like(start), self.weights))
+            for start in map(at.like, starts):
+                found = self.fit(form, start.parameters.reshape(self._shape), start)
+                if found and (
+                    not fit.is_white or self._score(form, found.cost, count) < score + 20
+                ):
+                    break
             if found:
-                best_score = min(best_score, self._score(form, found.fitted.solution.cost, count))
+                best_score = min(best_score, self._score(form, found.cost, count))
 
-    def _neighbours(self, fit: Fit) -> Iterator[Form]:
-        """One term more, less or exchanged, or one order held or let go."""
-        terms, whole = fit.form
-        absent = [(int(state), int(term)) for state, term in np.argwhere(~fit.chosen)]
-        yield from (Form(terms | {new}, whole) for new in absent)
-        for old in sorted(terms):
-            yield Form(terms - {old}, whole)
-            yield from (Form(terms - {old} | {new}, whole) for new in absent if new[0] == old[0])
+    def _neighbours(
+        self, fit: Fit, matrix: Array, residual: Array, lengths: Array
+    ) -> Iterator[Form]:
+        """One order held or let go, or other terms in one equation.
+
+        Those are the best that add, drop or exchange a term, or are chosen afresh. `matrix` is the
+        Jacobian in every unknown, with its columns divided by `lengths`.
+        """
+        (terms, whole), (dim, size) = fit.form, self._shape
+        is_free = np.asarray(matrix.any(0))
+        is_free[: dim * size] = fit.chosen.ravel()
+        is_free[dim * size + np.flatnonzero(whole)] = False
+        for state, chosen in enumerate(fit.chosen):
+            own, others = slice(state * size, (state + 1) * size), is_free.copy()
+            others[own] = False
+            target = matrix[:, own] @ (fit.coefficients[state] * lengths[own]) - residual
+            both = np.column_stack([matrix[:, own], target])
+            both -= matrix[:, others] @ np.linalg.lstsq(matrix[:, others], both, 1e-10)[0]
+            problem, present = (
+                Regression(both[:, :-1], both[:, -1]),
+                np.flatnonzero(chosen).tolist(),
+            )
+            found = {*nearby_supports(tuple(present), size), *problem.grown(len(present), 4)}
+            found.update(problem.grown(len(present), 2, self.scaled.is_linear))
+            kept = frozenset(entry for entry in terms if entry[0] != state)
+            ranked = sorted(found, key=lambda each: (len(each), problem.refit(each)[1], each))
+            for _, alike in itertools.groupby(ranked, len):
+                for support in itertools.islice(alike, 12):
+                    if list(support) != present:
+                        yield Form(kept | {(state, term) for term in support}, whole)
         for state, held in enumerate(whole):
             for order in {0, *self._integers} - {held}:
                 yield Form(terms, (*whole[:state], order, *whole[state + 1 :]))
-
-
-def first_samples(data: Data, length: int) -> Data:
-    inputs = None if data.inputs is None else data.inputs[:, :length]
-    return dataclasses.replace(data, t=data.t[:, :length], y=data.y[:, :length], inputs=inputs)
