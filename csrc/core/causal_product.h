@@ -53,7 +53,7 @@ class CausalProduct {
   using Tile = CausalTile<T>;
   using Short = ShortSeries<T>;
 
-  void sum_short_series(Team& team) const {
+  FDE_DEVICE void sum_short_series(Team& team) const {
     jobs_.each(team, data_.orders, [&](const typename CausalJobs<T>::Job& job) {
       const int64_t first = job.group * Short::kMembers;
       const int members = int(lesser<int64_t>(Short::kMembers, data_.series - first));

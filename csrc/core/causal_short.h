@@ -12,8 +12,8 @@ class alignas(64) ShortSeries {
   static constexpr int kMembers = 128;  // enough for each step to be a long run in memory
 
   // Sums `members` series from `first` on. `matrix` is [kChunk][kChunk], as in CausalProduct.
-  void sum(const CausalSeries<T>& data, int64_t order, int64_t first, int members, const T* matrix,
-           T* output) {
+  FDE_DEVICE void sum(const CausalSeries<T>& data, int64_t order, int64_t first, int members,
+                      const T* matrix, T* output) {
     const int steps = int(data.steps), packs = ceil_div(members, kSide);
     locate(data, order, first, members);
     for (int p = 0; p < round_up(packs, kPacks); ++p) {
@@ -35,10 +35,10 @@ class alignas(64) ShortSeries {
   using V = Pack<T>;
   static constexpr int kSide = kLanes<T>, kSteps = 4, kPacks = sizeof(V) == 64 ? 4 : 2;
 
-  V& at(int pack, int step) { return values_[pack / kPacks][step][pack % kPacks]; }
+  FDE_DEVICE V& at(int pack, int step) { return values_[pack / kPacks][step][pack % kPacks]; }
 
   // Spare lanes repeat the last series.
-  void locate(const CausalSeries<T>& data, int64_t order, int64_t first, int members) {
+  FDE_DEVICE void locate(const CausalSeries<T>& data, int64_t order, int64_t first, int members) {
     for (int s = 0, packs = 0; s < members; s += kSide, ++packs) {
       const int64_t index = first + s;
       is_run_[packs] = data.inner > 1 && index % data.inner + kSide <= data.inner;
@@ -49,20 +49,20 @@ class alignas(64) ShortSeries {
     }
   }
 
-  V read(const T* from, int pack) const {
+  FDE_DEVICE V read(const T* from, int pack) const {
     const int64_t* places = input_ + pack * kSide;
     if (is_run_[pack]) return load(from + *places);
     return make_pack<T>([&](int k) { return from[places[k]]; });
   }
 
-  void write(T* to, int pack, V value) const {
+  FDE_DEVICE void write(T* to, int pack, V value) const {
     const int64_t* places = output_ + pack * kSide;
     if (is_run_[pack]) return store(to + *places, value);
     for (int k = 0; k < kSide; ++k) to[places[k]] = lane(value, k);
   }
 
   // In place, from the last steps to the first. No sum touches a later step, not even times zero.
-  static void multiply(V (*values)[kPacks], const T* matrix, int steps) {
+  static FDE_DEVICE void multiply(V (*values)[kPacks], const T* matrix, int steps) {
     for (int first = round_up(steps, kSteps) - kSteps; first >= 0; first -= kSteps) {
       V sums[kSteps][kPacks] = {};
       auto add = [&](int from, int earliest) __attribute__((always_inline)) {
