@@ -114,6 +114,25 @@ def test_an_integer_order_is_reported_as_that_integer():
     assert found.equations[0].alpha == 1 and str(found).startswith("u_t = -")
 
 
+def test_a_fixed_order_is_kept():
+    found = discover(T, noisy(RELAXATION), alpha=0.6)
+    assert_finds(found, [Equation("u", 0.6, {"u": -1})], rel=0.02)
+    assert found.equations[0].alpha == 0.6
+
+
+def test_a_linear_system_is_not_imitated_by_products():
+    matrix = torch.tensor([[-1.0, 0.6], [-0.8, -0.3]], dtype=torch.float64)
+    found = discover(T, noisy(by_pece(lambda t, y: y @ matrix.T, [1, 0.5], 0.8), 0.002))
+    assert found.adequate
+    assert [set(equation.terms) for equation in found.equations] == [{"u0", "u1"}] * 2
+
+
+def test_an_input_that_copies_the_state_is_no_cause_of_it():
+    y = noisy(RELAXATION)
+    found = discover(T, y, inputs=3 * y + 1)
+    assert not found.adequate and "v copies u" in found.verdict
+
+
 def test_an_input_drives_the_equation_and_its_simulation():
     v = np.sign(np.sin(3 * T))
     y = by_pece(lambda t, y, u: 3 * u - 2 * y, [0], 0.7, u=v[None, :, None])

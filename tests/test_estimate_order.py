@@ -112,6 +112,14 @@ def test_each_state_may_have_its_own_order():
     assert order.alpha == pytest.approx([0.9, 0.8], abs=0.02) and holds(order, [0.9, 0.8])
 
 
+def test_a_constant_state_leaves_the_order_to_the_others():
+    y = np.stack([noisy(relaxation(T, 0.6)), np.full(len(T), 0.3)], 1)
+    shared, own = estimate_order(T, y), estimate_order(T, y, shared=False)
+    assert shared.identified and shared.alpha == pytest.approx(0.6, abs=0.03)
+    assert own.alpha[0] == pytest.approx(0.6, abs=0.03)
+    assert not own.identified and "constant" in own.message
+
+
 def test_four_states_give_their_order():
     matrix = torch.tensor([[0, 1, 0, 0], [-2, 0, 1, 0], [0, 0, 0, 1], [1, 0, -3, 0.0]]).double()
     y = solution(lambda t, y: y @ matrix.T, 3 * T, [1, 0, -0.3, 0.5], 0.8)[0]

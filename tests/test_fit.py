@@ -2,7 +2,9 @@ import math
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
+import threadpoolctl
 import torch
 from scipy.optimize import curve_fit
 from scipy.special import erfcx
@@ -156,6 +158,28 @@ def test_a_result_predicts_beyond_the_data_pickles_and_plots(tmp_path):
     curve = result.plot(tmp_path / "fit.png").axes[0].lines[1]
     assert curve.get_ydata() == pytest.approx(erfcx(np.sqrt(curve.get_xdata())), abs=1e-5)
     assert (tmp_path / "fit.png").stat().st_size > 1000
+
+
+def test_a_columns_name_stays_text_in_the_plot(tmp_path):
+    name = r"cost in $ per \kg, or in $"  # as a formula, Matplotlib would refuse it
+    result = fdefast.fit(decay, T, pd.DataFrame({name: noisy(relaxation(T, 0.6, 1.5))}), {"k": 1.0})
+    label = result.plot(tmp_path / "fit.png").axes[0].get_ylabel()
+    assert " ".join(label.replace(r"\$", "$").split()) == name
+
+
+def test_a_fit_gives_back_the_threads_that_it_took():
+    def threads():
+        return torch.get_num_threads(), threadpoolctl.threadpool_info()
+
+    def watched(t, y, p):
+        during.append(torch.get_num_threads())
+        return decay(t, y, p)
+
+    y, during, before = noisy(relaxation(T, 0.6, 1.5)), [], threads()
+    fdefast.fit(watched, T, y, {"k": 1.0})
+    with pytest.raises(ValueError, match="alpha"):
+        fdefast.fit(decay, T, y, {"k": 1.0}, alpha=3)
+    assert set(during) == {1} and threads() == before
 
 
 def test_a_model_that_is_never_finite_raises():
