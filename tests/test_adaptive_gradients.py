@@ -78,6 +78,15 @@ def test_exact_values_do_not_hide_a_coarse_gradient(device, native, dtype, rtol,
 
 @both_ways
 @pytest.mark.parametrize(("dtype", "rtol"), [(F32, 1e-4), (F64, 1e-8)])
+@pytest.mark.parametrize("rest", [0.0, 1.0])
+def test_the_gradient_keeps_growing_on_an_unstable_equilibrium(native, dtype, rtol, rest):
+    y0 = leaf([rest], dtype)
+    solve(lambda t, y: torch.tanh(y - rest), [0, 40], y0, 0.5, native=native)[0, -1].backward()
+    assert y0.grad.item() == pytest.approx(math.exp(40) * math.erfc(-(40**0.5)), rel=5 * rtol)
+
+
+@both_ways
+@pytest.mark.parametrize(("dtype", "rtol"), [(F32, 1e-4), (F64, 1e-8)])
 def test_a_parameter_at_zero_gets_an_accurate_gradient(native, dtype, rtol):
     k = leaf(0.0, dtype)
     y = solve(lambda t, y: k * torch.cos(20 * t), [0, 3], [1.0], 1.0, dtype=dtype, native=native)

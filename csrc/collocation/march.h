@@ -17,6 +17,7 @@ class Companion {
   virtual bool yield() = 0;
   // How far from the solution's last state it evaluates the nudged f, if it does.
   virtual const double* shift() const { return nullptr; }
+  virtual double longest_step() const { return kInfinity; }
 
  protected:
   ~Companion() = default;
@@ -109,6 +110,7 @@ class March {
     double rejected_h = 0, rejected_error = 0, checked_at = 0;
     for (int forced = 0, attempts = 0;;) {
       const double floor = greater(1e-18 * plan.watched_from, 0x1p-51 * t);
+      if (companion_) h = lesser(h, companion_->longest_step());
       h = lesser(greater(h, floor), plan.max_step);
       const double left = stop->offset - t;
       const double end = left <= 1.001 * h ? stop->offset : t + lesser(h, left / 2);

@@ -48,7 +48,13 @@ class Twin final : public Companion {
     return greater(at_kinks, own);
   }
   void close() override {
-    if (is_alive_) track.close();
+    if (!is_alive_) return;
+    if (held_steps_ > 0) {
+      --held_steps_;
+    } else if (leaves_an_equilibrium()) {
+      held_h_ = march_.scheme.h, held_steps_ = kMostHeld;
+    }
+    track.close();
   }
   // Noise in f passes for kinks. The nudged solution may blow up, or leave f's domain, where the
   // true one does not.
@@ -57,13 +63,43 @@ class Twin final : public Companion {
   }
   const double* shift() const override { return is_alive_ ? track.states.data() : nullptr; }
 
+  double longest_step() const override { return held_steps_ > 0 ? held_h_ : kInfinity; }
+
  private:
+  static constexpr int kMostHeld = 2000;  // by then an exponential has overflowed
+
+  // On an unstable equilibrium the tangent grows without end, but the twin only until f bends. The
+  // steps that resolved its growth must then be kept.
+  bool leaves_an_equilibrium() {
+    const size_t last = (track.s - 1) * track.n;
+    auto departs = [&](int c) {
+      const double size = std::abs(track.y()[last + c]);
+      return value_[last + c] == 0 && march_.track.last_k[c] == 0 && track.k[last + c] != 0 &&
+             size > greater(track.peak[c], 2 * std::abs(track.start[c]));
+    };
+    int c = 0;
+    while (c < march_.columns.count() && !departs(c)) ++c;
+    if (c == march_.columns.count()) return false;
+    Vector near(point_.size()), halfway(point_.size());
+    for (size_t i = 0; i < moved_.size(); ++i) moved_[i] = point_[i] + track.y()[i] / 2;
+    march_.field.evaluate(point_.data(), near.data(), true);
+    march_.field.evaluate(moved_.data(), halfway.data(), true);
+    for (; c < march_.columns.count(); ++c) {
+      const double far = track.k[last + c], bend = far - 2 * halfway[last + c] + near[last + c];
+      if (departs(c) && std::abs(bend) > 0.1 * greater(std::abs(far), std::abs(near[last + c])))
+        return true;
+    }
+    return false;
+  }
+
   March& march_;
   const double nudge_;
   const bool of_order_;
   Kinks kinks_;
   Vector point_, value_, moved_;
   bool minds_kinks_, is_alive_ = true, kinks_lead_ = false;
+  double held_h_ = 0;
+  int held_steps_ = 0;
 };
 
 }  // namespace fdefast::collocation
