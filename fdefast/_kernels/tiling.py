@@ -5,6 +5,8 @@ from typing import NamedTuple
 from .graph import Graph
 from .native import Processor
 
+_KINKED = {"relu", "elu", "abs", "where", "less", "less_equal", "floor"}
+
 
 class Size(NamedTuple):
     """What one evaluation of f costs for one trajectory."""
@@ -15,6 +17,7 @@ class Size(NamedTuple):
     state_width: int
     multiplications: int  # in matrix products
     matrix_entries: int
+    has_kinks: bool
 
 
 class Tiling(NamedTuple):
@@ -38,6 +41,7 @@ def measure(graph: Graph) -> Size:
         graph.state.width,
         sum(width * matrix.columns for width, matrix in products),
         sum(matrix.rows * matrix.columns for _, matrix in products),
+        any(value.op in _KINKED for value in values),
     )
 
 
@@ -71,7 +75,11 @@ def _tile_for_cpu(size: Size, batch: int, processor: Processor, item_bytes: int)
         rounds = _ceil_div(_ceil_div(batch, tile), processor.workers)
         return rounds * _cpu_cycles(size, tile, lanes, item_bytes)
 
-    tile = min((1, lanes, 2 * lanes), key=cycles)
+    tiles = [1, lanes, 2 * lanes]
+    # A tiny system's time goes on overheads. But adaptive steps meet every kink of their tile.
+    if size.multiplications <= 256 and not size.has_kinks:
+        tiles += [packs * lanes for packs in (4, 8) if packs * size.state_width <= 12]
+    tile = min(tiles, key=cycles)
     tasks = min(_ceil_div(batch, tile), processor.workers)
     return Tiling(False, batch, tile, tasks, 1, 0, lanes, 64 if tile == 1 else 128)
 

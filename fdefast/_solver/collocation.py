@@ -32,7 +32,6 @@ from .problem import Problem
 
 Order = Callable[..., Any] | None
 WITHOUT_TAPE = 1 << 60  # so many evaluations that a reverse program works out f's values again
-_KINKED = {"relu", "elu", "abs", "where", "less", "less_equal", "floor"}
 
 
 def states_by_collocation(
@@ -217,7 +216,7 @@ class _Solver:
         return arguments | program | {"second_inputs": samples}
 
     def _may_have_kinks(self) -> bool:
-        return not self.recorded or any(x.op in _KINKED for x in self.recorded.program.graph.values)
+        return not self.recorded or self.recorded.program.size.has_kinks
 
     def _attach(
         self, states: torch.Tensor, made: Arrays, pool: torch.Tensor | None, of_order: bool
