@@ -130,7 +130,7 @@ def test_a_linear_system_is_not_imitated_by_products():
 def test_an_input_that_copies_the_state_is_no_cause_of_it():
     y = noisy(RELAXATION)
     found = discover(T, y, inputs=3 * y + 1)
-    assert not found.adequate and "v copies u" in found.verdict
+    assert not found.equations and "v copies u" in found.verdict
 
 
 def test_an_input_drives_the_equation_and_its_simulation():

@@ -107,8 +107,6 @@ def _discover(data: Data, options: Options, tick: Tick, rival: float | None = No
     fits = [fit for fit in fits if fit.form.terms]
     models = describe(search, fits)
     verdict = "" if adequate else _describe_misfit(search, fits[0])
-    if echo := _echo(data):
-        adequate, verdict = False, echo
     if adequate and not _explained(search, fits[0]).all():
         share = _misfit(search, fits[0]).max()
         notes.append(f"a smooth misfit of {share:.1e} of the spread is taken for the data's error")
@@ -127,12 +125,12 @@ def why_nothing_to_learn(data: Data) -> str:
         examine(state - np.nanmean(state, 1, keepdims=True)).is_white for state in later
     ):
         return "the data cannot be told from noise about a constant"
-    return ""
+    return _echo(data)
 
 
 def _echo(data: Data) -> str:
     """Names an input that copies a state, wiggle for wiggle: any fast relaxation would fit that."""
-    if data.inputs is None or data.t.shape[1] < 30:
+    if data.inputs is None:
         return ""
     wiggles = (np.diff(each, 4, 1).reshape(-1, each.shape[2]).T for each in (data.y, data.inputs))
     states, inputs = map(zip, (data.names, data.input_names), wiggles)
@@ -142,7 +140,7 @@ def _echo(data: Data) -> str:
             len(ratios) > 20
             and np.mean(np.abs(ratios - (r := np.median(ratios))) < 0.01 * abs(r)) > 0.75
         ):
-            return f"the input {name} copies {state}, noise and all, so it cannot be what drives it"
+            return f"the input {name} copies {state}, noise and all, so it is no cause: drop it"
     return ""
 
 
