@@ -33,9 +33,9 @@ def race(*works: Callable[[], object], device: str = "cpu", budget: float = 3.0)
 
 
 def duration(value: float) -> str:
-    if value >= 1:
+    if value >= 0.9995:
         return f"{value:.2f} s"
-    return f"{value * 1e3:.3g} ms" if value >= 1e-3 else f"{value * 1e6:.3g} us"
+    return f"{value * 1e3:.3g} ms" if value >= 0.9995e-3 else f"{value * 1e6:.3g} us"
 
 
 def verdict(met: bool) -> str:

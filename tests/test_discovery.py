@@ -93,6 +93,11 @@ def test_lorenz_is_found_with_an_order_for_each_equation():
     assert_finds(discover(case.t, case.y), case.equations, 0.01)
 
 
+def test_a_needless_term_goes_although_a_chaotic_refit_slips_without_it():
+    case = datasets.lorenz((0.995, 0.995, 0.995), seed=18)
+    assert_finds(discover(case.t, case.y), case.equations, 0.03)
+
+
 def test_a_system_with_gaps_is_found_whatever_its_units():
     case = datasets.lotka_volterra()
     case.y[np.random.default_rng(1).random(case.y.shape) < 0.2] = np.nan

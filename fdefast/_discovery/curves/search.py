@@ -266,8 +266,12 @@ class Search:
                 for each in (values.flat(), at._replace(parameters=kept).flat())
             ]
             starts.sort(key=lambda start: simulation.cost(at.like(start), self.weights))
-            for start in map(at.like, starts):
-                found = self.fit(form, start.parameters.reshape(self._shape), start)
+            attempts = [(at.like(start), False) for start in starts]
+            if fit.is_white and score < best_score:  # near chaos, a sound forecast can slip
+                attempts.append((at.like(values.flat().clip(lower, upper)), True))
+            for start, gradually in attempts:
+                coefficients = start.parameters.reshape(self._shape)
+                found = self.fit(form, coefficients, start, gradually=gradually)
                 if found and (
                     not fit.is_white or self._score(form, found.cost, count) < score + 20
                 ):
