@@ -165,6 +165,18 @@ def test_a_kink_leaves_the_gradient_within_twice_the_tolerance(dtype, rtol):
         assert (ours - theirs).abs().max() <= 2 * rtol * max(1, theirs.abs().max())
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_the_adjoint_converges_where_rounding_decides_the_side_of_a_kink(seed):
+    torch.manual_seed(seed)
+    net, y0 = mlp(7, 128, 7, activation=nn.ReLU).float(), leaf(torch.randn(7).tolist(), F32)
+    with torch.no_grad():
+        net[0].bias.copy_(-net[0].weight @ y0)
+        net[2].bias.zero_()
+    y = solve(lambda t, y: net(y), [0, 1], y0, 0.7, method="trapezoid", h=0.1)
+    y[0, -1].sum().backward()
+    assert (y0.grad - 1).abs().max() < 1
+
+
 def test_relu_networks_have_the_gradients_of_fine_fixed_steps():
     errors = []
     for seed in range(20):

@@ -132,7 +132,7 @@ class ProgramField final : public Field, public ReverseField {
     if (nudged) return second->evaluate(y, out, false);
     for (int i = 0; i < nodes_.s; ++i) {
       set_point(i, y + i * stride());
-      Machine<T>::run(machine_, team_, alternating());
+      Machine<T>::run(machine_, team_, turn_ = -3 - turn_);
       get(program_.value, out + i * stride());
     }
   }
@@ -146,7 +146,8 @@ class ProgramField final : public Field, public ReverseField {
   void pull_at(int node, const double* y, const double* seed, double* out, bool final) {
     set_point(node, y);
     put(program_.seed, seed, true);
-    Machine<T>::run(machine_, team_, final ? waiting_ : alternating());
+    // A node must round alike every time, or a ReLU at its kink flips and the iteration cycles.
+    Machine<T>::run(machine_, team_, final ? waiting_ : -1 - (node & 1));
     get(program_.state_gradient, out);
     if (!final) return;
     if (++waiting_ == program_.stash_evaluations) flush();
@@ -166,7 +167,6 @@ class ProgramField final : public Field, public ReverseField {
     void operator()(uint8_t* memory) const { ::operator delete[](memory, std::align_val_t(64)); }
   };
 
-  int alternating() { return turn_ = -3 - turn_; }
   int count() const { return rows_.rows * program_.state_width; }
   size_t stride() const { return round_up(count(), kWide); }
 
