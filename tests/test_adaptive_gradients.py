@@ -172,7 +172,7 @@ def test_the_adjoint_converges_where_rounding_decides_the_side_of_a_kink(seed):
     with torch.no_grad():
         net[0].bias.copy_(-net[0].weight @ y0)
         net[2].bias.zero_()
-    y = solve(lambda t, y: net(y), [0, 1], y0, 0.7, method="trapezoid", h=0.1)
+    y = solve(lambda t, y: net(y), [0, 1], y0, 0.7, method="l1", h=0.1)
     y[0, -1].sum().backward()
     assert (y0.grad - 1).abs().max() < 1
 
