@@ -145,6 +145,15 @@ def test_threads_and_the_tape_do_not_change_gradients(
     assert_all_close(first, solved(lambda t, y: net(y), y0, native=False, **options))
 
 
+@pytest.mark.parametrize("widths", [(1, 10, 1), (2, 7, 2), (3, 9, 5, 3)])
+@pytest.mark.parametrize(("method", "tolerance"), [("pece", 1e-11), ("adaptive", 1e-7)])
+def test_a_large_batch_of_tiny_systems_runs_in_wide_tiles(widths, method, tolerance):
+    net, y0 = mlp(*widths), torch.randn(1003, widths[0], dtype=F64)
+    options = {"tensors": list(net.parameters()), "method": method}
+    compiled, called = (solved(lambda t, y: net(y), y0, native=x, **options) for x in (True, False))
+    assert_all_close(compiled, called, tolerance)
+
+
 def test_float32_errors_do_not_climb_as_steps_shrink(device):
     y0, exact = torch.ones(1, device=device), relaxation(0.8, 1, 1)
     for count in (500, 16_000, 1_000_000):

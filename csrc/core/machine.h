@@ -255,14 +255,15 @@ struct Machine {
   }
 
   // A small matrix would leave most lanes of a matrix product idle. Its stash is instead a running
-  // sum, [rows][columns + 1][lanes] with the bias last, over a tile of one or two times `lanes`.
+  // sum, [rows][columns + 1][lanes] with the bias last, over a tile of 2^k times `lanes`.
   FDE_OUTLINE_ON_CPU void outer_by_lanes(const Team& team, const Instruction& in) const {
     const int rows = in.size, columns = in.columns, lanes = in.lanes, width = tile,
-              second = width - lanes;
-    for (int group = 0; group < in.groups; ++group) {
+              second = width > lanes ? lanes : 0;
+    for (int part = 0; part < in.groups * width; part += lanes + second) {
+      const int group = part >> log2_of(width), first = part & (width - 1);
       team.each<T>(lanes, [&](int lane) {
-        const T* left = registers + in.a + group * rows * width + lane;
-        const T* const first_right = registers + in.b + group * columns * width + lane;
+        const T* left = registers + in.a + group * rows * width + first + lane;
+        const T* const first_right = registers + in.b + group * columns * width + first + lane;
         T* sum = stash + in.table + lane;
         for (int i = 0; i < rows; ++i, left += width, sum += lanes) {
           const V low = load(left), high = second ? load(left + second) : V{};
