@@ -15,7 +15,8 @@ class Modes {
       : scheme_(scheme),
         order_of_(order_of),
         columns_(order_of.size()),
-        stride_(round_up(columns_, kWide)) {}
+        stride_(round_up(columns_, kWide)),
+        pitch_(round_up(columns_ * kWide, 16) + 8) {}
 
   // The history at the nodes of the scheme's panel, or its slope in the kernel's order.
   void read(double* out, bool slope = false) {
@@ -58,8 +59,8 @@ class Modes {
   }
 
  private:
-  void keep(int packs) { modes_.resize(size_t(packs_ = packs) * columns_ * kWide); }
-  double* mode(int pack, size_t column) { return &modes_[(pack * columns_ + column) * kWide]; }
+  void keep(int packs) { modes_.resize(size_t(packs_ = packs) * pitch_); }
+  double* mode(int pack, size_t column) { return &modes_[pack * pitch_ + column * kWide]; }
 
   Wide coefficient(const Scheme::Reading& reading, int pack, size_t column) const {
     return load(reading.coefficients + pack * reading.pack_stride + order_of_[column] * kWide);
@@ -117,6 +118,7 @@ class Modes {
   Scheme& scheme_;
   const std::vector<int>& order_of_;
   const size_t columns_, stride_;
+  const size_t pitch_;  // an odd number of lines, so a column's packs fall into different cache sets
   int packs_ = 0;
   Vector modes_;  // [pack][column][kWide]
   Vector last_density_;
