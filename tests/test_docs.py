@@ -34,7 +34,7 @@ LAYERS = ["_kernels", "_recording", "_operators", "_solver", "_learning", "_disc
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_none_above_it(layer):
     above = set(LAYERS[LAYERS.index(layer) + 1 :])
-    for source in (ROOT / "fdefast" / layer).glob("*.py"):
+    for source in (ROOT / "fdefast" / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(source.read_text())):
             if isinstance(node, ast.ImportFrom):
                 assert above.isdisjoint((node.module or "").split(".")), source
