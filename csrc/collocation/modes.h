@@ -118,7 +118,7 @@ class Modes {
   Scheme& scheme_;
   const std::vector<int>& order_of_;
   const size_t columns_, stride_;
-  const size_t pitch_;  // an odd number of lines, so a column's packs fall into different cache sets
+  const size_t pitch_;  // an odd number of cache lines, so that packs fall into different sets
   int packs_ = 0;
   Vector modes_;  // [pack][column][kWide]
   Vector last_density_;
