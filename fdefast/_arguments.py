@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._torch_internals import is_inside_torch_func
+
 
 def as_tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
@@ -63,8 +65,7 @@ def can_read(tensor: Tensor) -> bool:
 
 def plain(tensor: Tensor) -> Tensor:
     """The values behind a tensor of a torch.func transform; under vmap, those of every slice."""
-    transformed = torch._C._are_functorch_transforms_active()
-    return torch.func.debug_unwrap(tensor) if transformed else tensor
+    return torch.func.debug_unwrap(tensor) if is_inside_torch_func() else tensor
 
 
 def can_branch_on(tensor: Tensor) -> bool:

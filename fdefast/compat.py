@@ -13,7 +13,7 @@ from ._solver.fixed_step import STAGES, states_on_grid
 from ._solver.grid import check_size, grid_times, states_at_times
 from ._solver.interpolation import interpolate
 from ._solver.problem import Problem, make_problem
-from ._solver.solve import outside_torch_compile
+from ._torch_internals import outside_torch_compile
 
 __all__ = ["FDEint", "get_outputs"]
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._torch_internals import direct_apply
 from .native import empty, launch
 from .program import Program, Wanted
 from .scheme import (
     Steps,
-    direct_apply,
     initial_gradients,
     refuse_second_derivative,
     scheme_arguments,

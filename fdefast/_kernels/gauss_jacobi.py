@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch_internals import outside_torch_func
 from . import ops
 from .native import has_kernels, launch
 from .tracking import is_tracked
@@ -89,7 +90,7 @@ def beta_rules(p: Tensor, q: Tensor, n: int) -> tuple[Tensor, Tensor]:
 
 def beta_rule(p: float, q: float, n: int) -> tuple[np.ndarray, np.ndarray]:
     """One such rule, without the overhead of an op."""
-    with torch._C._DisableFuncTorch():
+    with outside_torch_func():
         of_p, of_q = torch.from_numpy(np.array([p])), torch.from_numpy(np.array([q]))
         made = launch("gauss_jacobi", of_p, p=of_p, q=of_q, rules=1, n=n, with_slopes=False)
         return made["nodes"].numpy(), made["weights"].numpy()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .._torch_internals import is_transformed, outside_torch_func, set_forward_mode
 from . import ops
 from .native import launch
 from .tracking import is_tracked
@@ -46,7 +47,7 @@ _op = ops.define(
 
 def _derivatives(inputs: Sequence[Tensor], wanted: Sequence[bool]) -> Iterator[tuple[int, Tensor]]:
     """The index of each wanted input among z, alpha and beta, with E's derivative in it."""
-    run = _MittagLeffler.apply if ops.is_transformed() else _op
+    run = _MittagLeffler.apply if is_transformed() else _op
     parts = run(*(x.detach() for x in inputs), True)
     if wanted[0]:
         yield 0, _differentiable_slope(parts[0], *inputs)
@@ -105,7 +106,7 @@ class _MittagLeffler(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         # Torch turns forward mode off in here, so an outer jvp would see a constant.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with set_forward_mode(True):
             inputs = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
             derivatives = _derivatives(inputs, [t is not None for t in tangents])
             return sum(_chain(tangents[index], derivative) for index, derivative in derivatives)
@@ -118,7 +119,7 @@ def evaluate(z: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
 
 def evaluate_array(z: np.ndarray, alpha: float, beta: float) -> np.ndarray:
     """E(z) for a float64 array that is not empty, without the overhead of an op."""
-    with torch._C._DisableFuncTorch():
+    with outside_torch_func():
         re, a, b = (torch.from_numpy(np.array(x, np.float64, order="C")) for x in (z, alpha, beta))
         made = launch("mittag_leffler", re, count=z.size, shared=1, re=re, alpha=a, beta=b)
         return made["re"].numpy().reshape(z.shape)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._torch_internals import EXTENSION_FILE, raw_cuda_stream
+
 try:
     from fdefast_native import bindings
 except ImportError as error:
@@ -90,7 +92,7 @@ def _address(library: Path, symbol: str) -> int:
 def _backend(name: str) -> Any:
     return bindings.Backend(
         _address(_FOLDER / f"backend_{name}.so", "fdefast_find_kernel"),
-        _address(Path(torch._C.__file__), "torch_parallel_for"),
+        _address(Path(EXTENSION_FILE), "torch_parallel_for"),
         _DTYPES,
         lambda count, dtype, device: torch.empty(count, dtype=dtype, device=device),
     )
@@ -157,7 +159,7 @@ def run(
     if index != torch.cuda.current_device():
         with torch.cuda.device(index):
             return run(kernel, dtype, device, arguments)
-    stream = torch._C._cuda_getCurrentRawStream(index)
+    stream = raw_cuda_stream(index)
     return _backend("cuda").launch(
         kernel, dtype, device, index, stream, gpu.workers, gpu.shared_bytes, arguments
     )

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+
+from .._torch_internals import is_inside_torch_func
+from .._torch_internals import is_transformed as is_transformed
 
 _LIBRARY = torch.library.Library("fdefast", "DEF")
 
@@ -34,11 +36,6 @@ def define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -
     return op
 
 
-def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 class _Final(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -62,6 +59,6 @@ def final(value: torch.Tensor, what: str, *sources: torch.Tensor) -> torch.Tenso
 
     Unmarked, it would count as a constant and give silent zeros. `what` names the missing thing.
     """
-    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    if torch.is_grad_enabled() or is_inside_torch_func():
         return _Final.apply(value, what, *sources)
     return value

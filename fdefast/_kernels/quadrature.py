@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_internals import is_transformed
 from . import ops
 from .native import empty, has_kernels, launch
 from .tracking import is_tracked
@@ -139,7 +140,7 @@ class _Sum(torch.autograd.Function):
 
 
 def _is_compiled(tensor: Tensor) -> bool:
-    return has_kernels(tensor.device) and tensor.numel() > 0 and not ops.is_transformed()
+    return has_kernels(tensor.device) and tensor.numel() > 0 and not is_transformed()
 
 
 def place_nodes(base: Tensor, span: Tensor, fractions: Tensor) -> Tensor:

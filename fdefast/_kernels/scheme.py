@@ -1,6 +1,5 @@
 """What the two drivers of the compiled schemes share: a scheme's tables, and its gradients."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,11 +49,6 @@ def initial_gradients(
     """The gradients of y0, the drift and alpha. Autograd sums each down to its input's shape."""
     planes = totals.view(3, *shape)
     return [planes[index] if wanted else None for index, wanted in enumerate(needed)]
-
-
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its look for torch.func transforms, which solve has done."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def refuse_second_derivative() -> None:

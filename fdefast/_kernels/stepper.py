@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from .._torch_internals import after_backward_pass, backward_pass_id, direct_apply
 from . import native
 from .scheme import (
     Steps,
-    direct_apply,
     initial_gradients,
     refuse_second_derivative,
     scheme_arguments,
@@ -32,13 +32,11 @@ class _Shared:
 
     def backward(self) -> dict[str, Any]:
         """The arguments of the backward pass that is running, which may start at any node."""
-        task = torch._C._current_graph_task_id()
+        task = backward_pass_id()
         if task not in self._passes:
             refuse_second_derivative()
             self._passes[task] = dict(self.arguments)
-            torch.autograd.Variable._execution_engine.queue_callback(
-                lambda: self._passes.__delitem__(task)
-            )
+            after_backward_pass(lambda: self._passes.__delitem__(task))
         return self._passes[task]
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from .ops import is_transformed
+from .._torch_internals import is_transformed
 
 
 def is_tracked(*tensors: torch.Tensor) -> bool:

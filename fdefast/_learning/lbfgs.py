@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .._torch_internals import copy_each
+
 _MEMORY = 20
 _MOST_TRIALS = 20
 
@@ -23,7 +25,7 @@ def descend(tensors: Sequence[Tensor], evaluate: Callable[[], float]) -> Iterato
 
     def at(point: Tensor) -> tuple[float, Tensor]:
         pieces = zip(point.split(sizes), targets, strict=True)
-        torch._foreach_copy_(targets, [piece.view(target.shape) for piece, target in pieces])
+        copy_each(targets, [piece.view(target.shape) for piece, target in pieces])
         loss = evaluate()
         return loss, _flat([torch.zeros_like(x) if x.grad is None else x.grad for x in tensors])
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._solver.errors import SolverError
+from .._torch_internals import copy_each
 from .adam import Adam
 from .history import History
 from .lbfgs import descend
@@ -93,7 +94,7 @@ class Loop:
         self.restore()
 
     def restore(self) -> None:
-        torch._foreach_copy_(self._state, self._good)
+        copy_each(self._state, self._good)
         for tensor in self._learnt:
             tensor.grad = None
 
@@ -182,7 +183,7 @@ class Loop:
     def _keep_if_good(self, loss: float) -> bool:
         if loss > self._good_loss:
             return False
-        torch._foreach_copy_(self._good, self._state)  # one call, which Ctrl-C cannot split
+        copy_each(self._good, self._state)  # one call, which Ctrl-C cannot split
         if self._keeps_best:
             self._good_loss = loss
         return True

@@ -14,6 +14,7 @@ from .._kernels.scheme import Steps
 from .._solver.errors import SolverError
 from .._solver.fixed_step import STAGES, states_on_grid
 from .._solver.problem import Problem, make_problem
+from .._torch_internals import norm_of_each
 from .arguments import Array
 from .data import Data, even_spacing
 from .model import STEP_OPTIONS, NeuralFDE
@@ -158,7 +159,7 @@ class Objective:
 
 
 def _all_finite(tensors: Sequence[Tensor]) -> bool:
-    return math.isfinite(sum(torch.stack(torch._foreach_norm(list(tensors), 1)).tolist()))
+    return math.isfinite(sum(torch.stack(norm_of_each(list(tensors), 1)).tolist()))
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from .._arguments import positive_number
 from .._solver.errors import SolverError
+from .._torch_internals import uncompiled
 from .adam import Adam
 from .arguments import Array, float_array, one_of, whole_number
 from .data import Data, read_data, read_start
@@ -181,8 +182,8 @@ def _unwrapped(model: Any) -> NeuralFDE:
         return model
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    if hasattr(model, "_orig_mod"):
-        return _unwrapped(model._orig_mod)
+    if (original := uncompiled(model)) is not None:
+        return _unwrapped(original)
     raise TypeError(f"model must be a NeuralFDE, not {type(model).__name__}: pass NeuralFDE(f)")
 
 

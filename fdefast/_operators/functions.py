@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import can_branch_on, float_tensor, moved, require_all
-from .._kernels.ops import is_transformed
+from .._torch_internals import is_transformed
 from .gauss_jacobi import node_count
 from .integrand import Integrand, Intervals
 from .panels import PRECISIONS

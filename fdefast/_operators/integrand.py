@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._arguments import can_branch_on, cast
 from .._kernels.quadrature import place_nodes
+from .._torch_internals import is_inside_torch_func
 
 
 def rows_per_call(device: torch.device) -> int:
@@ -54,7 +55,7 @@ class Integrand:
         flat = rows.flatten(0, -2)
         if highest == 0:
             results = [self._outputs(flat)]
-        elif torch._C._are_functorch_transforms_active():
+        elif is_inside_torch_func():
             results = self._by_transforms(flat, highest)
         else:
             results = self._by_autograd(flat, highest)

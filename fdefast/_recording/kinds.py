@@ -5,6 +5,8 @@ import functools
 import re
 from typing import Any
 
+from .._torch_internals import is_third_party_operator
+
 
 class Kind(enum.Enum):
     PLAIN = enum.auto()
@@ -39,8 +41,7 @@ def name_of(func: Any) -> str:
         return getattr(func.__self__, "__name__", name)
     module = getattr(func, "__module__", None) or "torch"
     # Anyone may register an operator under one of torch's names, with another meaning.
-    registered = module.startswith("torch._ops.") and module != "torch._ops.aten"
-    if registered or module.partition(".")[0] != "torch":
+    if is_third_party_operator(module) or module.partition(".")[0] != "torch":
         return f"{module}.{name}"
     return name.removeprefix("special_").removeprefix("linalg_")
 

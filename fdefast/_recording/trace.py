@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .._torch_internals import use_count, version_of
 from .kinds import Kind, kind_of, name_of
 
 
@@ -244,7 +245,7 @@ class WaryTrace(Trace):
 
     def _count_writes(self) -> int:
         recent = self._tracked[-8:]  # which keeps the cost linear in the calls
-        return sum([x._version for x in recent if not x.is_inference()])
+        return sum([version_of(x) for x in recent if not x.is_inference()])
 
     def _refuse_if_written(self) -> None:
         if not self.refusal and self._count_writes() != self._writes:
@@ -261,7 +262,7 @@ _TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__"
 
 def _holders(tensors: list[Any]) -> list[int]:
     # While C++ holds a tensor, it holds one reference to the Python object too.
-    return [sys.getrefcount(x) - (x._use_count() > 1) for x in tensors]
+    return [sys.getrefcount(x) - (use_count(x) > 1) for x in tensors]
 
 
 (_UNHELD,) = _holders([torch.empty(0)])

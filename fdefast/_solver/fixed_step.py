@@ -13,10 +13,10 @@ import torch
 from .._arguments import can_read, plain
 from .._kernels.compiled_loop import Recorded, solve_compiled
 from .._kernels.native import has_kernels
-from .._kernels.ops import is_transformed
 from .._kernels.scheme import Steps
 from .._kernels.stepper import Stepper
 from .._recording import Recorder
+from .._torch_internals import is_transformed
 from .grid import inputs_on_grid
 from .path import note_path
 from .problem import Problem

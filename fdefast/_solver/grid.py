@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from .._kernels.native import keep_if_captured
-from .._kernels.ops import is_transformed
 from .._kernels.scheme import Steps
+from .._torch_internals import is_transformed
 from .interpolation import Interpolation
 from .problem import Problem, Times
 

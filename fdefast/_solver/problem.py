@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._arguments import as_tensor, can_read, cast, extremes, plain, real_tensor
+from .._torch_internals import outside_torch_func
 
 Times = NDArray[np.float64]
 _WORKING_DTYPES = {
@@ -99,7 +100,7 @@ def _times(t: Any, batch: int) -> tuple[float, Times, float]:
     t = plain(t)
     if t.numel() != math.prod(shape):
         raise ValueError("t cannot be mapped over with vmap: give it as (batch, times)")
-    with torch._C._DisableFuncTorch():
+    with outside_torch_func():
         values = (t.double() if t.dtype is torch.bfloat16 else t).numpy(force=True)
     # A training loop brings the same few times again and again.
     check = _checked_times if values.size > 20_000 else _remembered_times

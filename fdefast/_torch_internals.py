@@ -1,0 +1,91 @@
+"""Every private name of torch that fdefast uses, and so what to check for a new torch version.
+
+Those on hot paths are plain aliases, which add nothing to the cost of a call.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# The extension module. Loading it gives access to the symbols of torch's C interface.
+EXTENSION_FILE: str = torch._C.__file__
+
+
+def raw_cuda_stream(device_index: int) -> int:
+    """The address of the current stream, without making a Stream object."""
+    return torch._C._cuda_getCurrentRawStream(device_index)  # absent from a CPU build
+
+
+# Tensors
+
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # counts writes
+use_count = torch.Tensor._use_count  # type: ignore[attr-defined]  # its holders in C++
+copy_each = torch._foreach_copy_
+norm_of_each = torch._foreach_norm
+
+
+def is_third_party_operator(module: str) -> bool:
+    """Whether a function with this `__module__` is in `torch.ops`, but not in `torch.ops.aten`."""
+    return module.startswith("torch._ops.") and module != "torch._ops.aten"
+
+
+# Autograd
+
+backward_pass_id = torch._C._current_graph_task_id
+after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
+set_forward_mode = forward_ad._set_fwd_grad_enabled  # a context manager
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next autograd node will get. Later nodes get higher ones."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def sequence_number(node: torch.autograd.graph.Node) -> int:
+    """The number that a node got when it was made. A leaf's AccumulateGrad has 2**64 - 1."""
+    return node._sequence_nr()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its look for torch.func transforms, which the caller has done."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+# torch.func
+
+is_inside_torch_func = torch._C._are_functorch_transforms_active
+outside_torch_func = torch._C._DisableFuncTorch  # a context manager
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return is_inside_torch_func() or forward_ad._current_level >= 0
+
+
+# torch.compile
+
+
+def outside_torch_compile(function: Callable[P, R]) -> Callable[P, R]:
+    """As torch.compiler.disable, without importing the compiler for those who do not use it."""
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that was given to torch.compile, or None if this is not what it returned."""
+    return getattr(module, "_orig_mod", None)
