@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import random
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import nn
 
 import fdefast
 from fdefast._kernels import native as kernels
+from fdefast._recording import Recorder
 
 
 def lorenz(p, t, y):
@@ -139,6 +141,12 @@ COMPILED = {
     "switch": lambda p, t, y: (
         torch.where((t > 0.1) & ~(y >= 1) | (y == 5), -y, t) + (t <= 0.2).double()
     ),
+    "remainders": lambda p, t, y: (
+        y % p.k + t % 0.07 - 2 % (t + 0.3) + y.fmod(-p.k) + y.clone().remainder_(p.v)
+    ),
+    "whole quotients": lambda p, t, y: (
+        torch.div(y, 0.3, rounding_mode="floor") / 9 + y.div(p.k, rounding_mode="trunc") * y
+    ),
     "where method": lambda p, t, y: y.where(y > 0, t),
     "reductions": lambda p, t, y: (
         y.mean(1, keepdim=True) - y * y.norm(dim=1)[:, None] + y.sum(-1).view(-1, 1)
@@ -261,7 +269,6 @@ CALLED = {
     "sparse": lambda p, t, y: torch.sparse.mm(p.A.detach().to_sparse(), y.T).T,
     "view of a buffer": through_a_view_of_a_buffer,
     "detached, then changed": detached_then_changed,
-    "rounded division": lambda p, t, y: torch.div(y, 0.3, rounding_mode="floor") / 9,
     "largest": lambda p, t, y: y - y.max(1, keepdim=True).values,
 }
 
@@ -323,6 +330,7 @@ FUNCTIONS = [
     *(nn.Hardtanh(), nn.ReLU6(), nn.Hardswish(), torch.sin, torch.cos, torch.erf, torch.abs),
     *(torch.exp, torch.expm1, torch.sinh, torch.cosh, torch.floor, torch.ceil, torch.sign),
     *(torch.square, torch.exp2, torch.special.expit, torch.tan),
+    *(torch.round, torch.trunc, torch.frac),
 ]
 OF_POSITIVES = [
     torch.log,
@@ -354,6 +362,65 @@ def test_functions_and_their_slopes_equal_torchs(monkeypatch, device, function, 
         eps = torch.finfo(dtype).eps
         torch.testing.assert_close(y.cpu().double(), exact, rtol=30 * eps, atol=10 * eps)
         torch.testing.assert_close(slope, exact_slope, rtol=50 * eps, atol=50 * eps)
+
+
+def compiled_values(function, *columns):
+    """function(*columns) from the compiled loop, as one Euler step of 1 from 0."""
+
+    def f(t, y, u):
+        return function(*u.chunk(len(columns), 1))
+
+    options = {"method": "euler", "u": torch.cat(columns).expand(2, -1), "native": True}
+    return fdefast.solve(f, [0, 1], torch.zeros_like(columns[0]), 1, **options)[0, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize(
+    "function",
+    [operator.mod, operator.floordiv, torch.fmod, lambda a, b: (a / 2).round() + b.frac()],
+)
+def test_remainders_and_quotients_equal_torchs_to_the_bit(monkeypatch, device, function, dtype):
+    sizes = torch.tensor([1e-9, 0.1, 0.3, 0.7, 1, 3, 5, 24, 48, 168, 3610, 140799, 1e9, 3e20])
+    numbers = torch.cat([sizes.double(), -sizes.double(), torch.tensor([0.1, 0.3], dtype=F64)])
+    numbers = torch.cat([numbers, torch.randn(20, dtype=F64)]).to(device, dtype)
+    a, b = torch.cartesian_prod(torch.cat([numbers, 0 * numbers[:1]]), numbers).T
+    for isa in kernels.instruction_sets() if device.type == "cpu" else [None]:
+        monkeypatch.setattr(kernels, "instruction_set", lambda isa=isa: isa)
+        assert torch.equal(compiled_values(function, a, b), function(a, b))
+
+
+def recorded(f):
+    recorder, y = Recorder(), torch.ones(1, 2)
+    recorder.call(f, [torch.zeros(1, 1), y.clone()])
+    if recorder.needs_second_call():
+        recorder.call(f, [torch.ones(1, 1), y.clone()])
+    return recorder.recorded(y)
+
+
+@pytest.mark.parametrize(
+    ("f", "switches", "kinks"),
+    [
+        (lambda t, y: y * (t % 24 < 1), ["remainder", "less"], []),
+        (lambda t, y: (t // 2).ceil() * y.relu(), ["floor_divide", "floor"], ["relu"]),
+        (lambda t, y: y.sign() + y.abs(), ["less", "less"], ["abs"]),
+        (lambda t, y: F.leaky_relu(y) + t.clamp(max=2), [], ["less", "less"]),
+        (lambda t, y: F.leaky_relu(y) * (y > 0), ["less"], []),
+        (lambda t, y: y.softmax(1) + F.softplus(y) + F.mish(y), [], []),
+        (lambda t, y: F.softplus(y, threshold=1), ["less"], []),
+        (lambda t, y: (t > 1, y.abs(), -y)[2], [], []),
+    ],
+)
+def test_the_graph_lists_where_f_may_jump_and_where_it_bends(f, switches, kinks):
+    graph = recorded(f).program.graph
+    assert [value.op for value in graph.switches] == switches
+    assert [value.op for value in graph.kinks] == kinks
+
+
+def test_the_time_of_a_switch_stays_attached_among_the_originals():
+    rate, start, ignored = (learnt(0.5, dtype=torch.float32) for _ in range(3))
+    made = recorded(lambda t, y: rate * y * (t > start) + (y * ignored).detach())
+    assert [x.requires_grad for x in made.tensors] == [True, False, False]
+    assert [x.requires_grad for x in made.originals] == [True, True, False]
 
 
 def test_modules_as_people_set_them_up(device):

@@ -42,6 +42,9 @@ enum class Op : int32_t {
   kTanhSlope,
   kSigmoidSlope,
   kEluSlope,
+  // Python's % and //
+  kRemainder,
+  kFloorDivide,
 };
 
 struct alignas(16) Instruction {
@@ -203,7 +206,22 @@ struct Machine {
         return apply([](V a, V b) { return b * a * (1 - a); });
       case Op::kEluSlope:
         return apply([](V a, V b) { return select(a > 0, b, b * (a + 1)); });
+      case Op::kRemainder:
+      case Op::kFloorDivide:
+        return apply(
+            [&](V a, V b) { return divide_with_remainder(a, b, in.op == Op::kRemainder); });
     }
+  }
+
+  // The exact remainder, with b's sign, or the whole quotient that goes with it. floor(a / b) would
+  // not do: 1 / 0.1 rounds to 10, though 0.1 goes into 1 only nine times.
+  FDE_OUTLINE static V divide_with_remainder(V a, V b, bool gives_remainder) {
+    const V rest = math::fmod(a, b);
+    const auto wraps = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0));
+    if (gives_remainder) return select(wraps, rest + b, rest);
+    const V quotient = (a - rest) / b - select(wraps, splat(T(1)), V{});
+    const V whole = math::floor(quotient);
+    return select(b == 0, a / b, select(quotient - whole > T(0.5), whole + 1, whole));
   }
 
   // The table has, for each slot, where its terms start and for how many slots they then run on in

@@ -105,6 +105,18 @@ FDE_DEVICE V floor(V x) {
   return select(nearest > x, nearest - 1, nearest);
 }
 
+// Exact.
+template <class V>
+FDE_DEVICE V fmod(V x, V y) {
+  using T = Scalar<V>;
+  const V a = abs(x), b = abs(y), times = floor(a / b);
+  if (any(times > 1 / std::numeric_limits<T>::epsilon())) {  // it may be off by more than one
+    return make_pack<T>([&](int i) { return std::fmod(x[i], y[i]); });
+  }
+  const V rest = make_pack<T>([&](int i) { return std::fma(-times[i], b[i], a[i]); });
+  return select(a < b, x, copysign(select(rest < 0, rest + b, rest), x));
+}
+
 template <class V>
 FDE_DEVICE V exp(V x) {
   using T = Scalar<V>;

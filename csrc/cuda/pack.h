@@ -58,6 +58,7 @@ using std::erfc;
 using std::exp;
 using std::expm1;
 using std::floor;
+using std::fmod;
 using std::log;
 using std::log1p;
 using std::pow;

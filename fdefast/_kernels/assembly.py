@@ -16,6 +16,7 @@ _OPS = (
     *("floor", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf"),
     *("relu", "tanh", "sigmoid", "elu"),
     *("relu_slope", "tanh_slope", "sigmoid_slope", "elu_slope"),
+    *("remainder", "floor_divide"),
 )
 _FIELDS = (
     *("op", "out", "a", "b", "c", "size", "uniform", "barrier"),

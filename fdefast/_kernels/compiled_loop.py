@@ -20,8 +20,9 @@ class Recorded(NamedTuple):
     """A program with the numbers of this call."""
 
     program: Program
-    tensors: tuple[torch.Tensor, ...]
+    tensors: tuple[torch.Tensor, ...]  # detached where autograd would not reach them through f
     numbers: tuple[float, ...]
+    originals: tuple[torch.Tensor, ...]  # the same, but attached if they move a switch, as in t > p
 
 
 class _Solve(torch.autograd.Function):

@@ -10,7 +10,7 @@ import numpy as np
 from .graph import Graph, Indices, Terms, Value
 
 # Ops through which no gradient passes.
-_FLAT = frozenset({"less", "less_equal", "equal", "floor", "detach"})
+_FLAT = frozenset({"less", "less_equal", "equal", "floor", "floor_divide", "detach"})
 
 
 def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
@@ -19,7 +19,7 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
     do = graph.apply
     a, b = y.operands[0], y.operands[-1]
     match y.op, which:
-        case ("add", _) | ("subtract", 0):
+        case ("add", _) | ("subtract" | "remainder", 0):
             return g
         case "subtract", 1:
             return do("subtract", 0.0, g)
@@ -29,6 +29,8 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
             return do("divide", g, b)
         case "divide", 1:
             return do("multiply", do("divide", g, b), do("subtract", 0.0, y))
+        case "remainder", 1:
+            return do("multiply", g, do("subtract", 0.0, do("floor_divide", a, b)))
         case "power", 0:
             slope = do("multiply", b, do("power", a, do("subtract", b, 1.0)))
             return do("multiply", g, do("where", b, slope, 0.0))

@@ -59,6 +59,10 @@ class Graph:
         self.inputs = Value("inputs", input_width)
         self.values = [self.time, self.state, self.inputs]
         self.result = self.state
+        # Of the values that the result needs: the comparisons, floors and remainders at whose steps
+        # it may jump, and the values at which it stays continuous but is not smooth.
+        self.switches: list[Value] = []
+        self.kinks: list[Value] = []
         self._known: dict[object, Value] = {}
 
     def copy(self) -> "Graph":

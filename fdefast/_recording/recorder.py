@@ -101,10 +101,13 @@ class Recorder:
         tensors = [
             x if x.dtype is dtype and x.device == device else x.to(like) for x in trace.constants
         ]
-        program, without_gradient = self._witness.translation
-        for index in without_gradient:  # an optimiser treats None and zeros differently
+        program, unreached, only_compared = self._witness.translation
+        for index in unreached:  # an optimiser treats None and zeros differently
             tensors[index] = tensors[index].detach()
-        return Recorded(program, tuple(tensors), tuple(trace.numbers))
+        originals = tuple(tensors)
+        for index in only_compared:
+            tensors[index] = tensors[index].detach()
+        return Recorded(program, tuple(tensors), tuple(trace.numbers), originals)
 
 
 def _same_numbers(first: Trace, second: Trace) -> bool:

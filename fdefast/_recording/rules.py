@@ -1,5 +1,6 @@
 """Torch's arithmetic in terms of the machine's ops. A rule has its torch function's signature."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from .._kernels.graph import Matrix
-from .symbols import Symbol
+from .symbols import Builder, Symbol
 from .trace import Unsupported
 
 RULES: dict[str, Any] = {}
@@ -24,6 +25,20 @@ def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         return function
 
     return register
+
+
+def _continuous(function: Callable[..., Symbol], smooth: bool = False) -> Callable[..., Symbol]:
+    """For a rule whose comparisons make kinks. All others count as switches, where f may jump."""
+
+    @functools.wraps(function)
+    def marked(x: Symbol, *arguments: Any, **options: Any) -> Symbol:
+        with x.builder.continuous(smooth):
+            return function(x, *arguments, **options)
+
+    return marked
+
+
+_smooth = functools.partial(_continuous, smooth=True)
 
 
 def _primitive(op: str) -> Callable[[Symbol], Symbol]:
@@ -66,19 +81,77 @@ def power(x: Operand, exponent: Operand) -> Symbol:
 
 
 @rule("clamp", "clip")
+@_continuous
 def clamp(x: Symbol, min: Operand | None = None, max: Operand | None = None) -> Symbol:
     x = x if min is None else where(x < min, min, x)
     return x if max is None else where(x > max, max, x)
 
 
 @rule()
+@_continuous
 def maximum(a: Symbol, b: Symbol) -> Symbol:
     return where(a < b, b, where(a > b, a, (a + b) / 2))  # a tie shares the gradient
 
 
 @rule()
+@_continuous
 def minimum(a: Symbol, b: Symbol) -> Symbol:
     return where(a < b, a, where(a > b, b, (a + b) / 2))
+
+
+def _signs(x: Symbol) -> Symbol:
+    """-1 or 1. Unlike abs, x times this has a slope at 0."""
+    with x.builder.continuous(smooth=True):
+        return where(x < 0, -1, 1)
+
+
+@rule("trunc", "fix")
+def trunc(x: Symbol) -> Symbol:
+    return _signs(x) * (_signs(x) * x).apply("floor")
+
+
+@rule("remainder", "__mod__", "__imod__")
+def remainder(a: Operand, other: Operand) -> Symbol:
+    return _builder_of(a, other).apply("remainder", a, other)
+
+
+@rule("floor_divide", "__floordiv__", "__ifloordiv__")
+def floor_divide(a: Operand, other: Operand) -> Symbol:
+    return _builder_of(a, other).apply("floor_divide", a, other)
+
+
+@rule()
+def fmod(a: Symbol, other: Operand) -> Symbol:
+    if isinstance(other, Symbol):
+        other = where(a, other, other)  # in a's rows, since constants alone have none
+    size = _signs(other) * other if isinstance(other, Symbol) else abs(other)
+    return _signs(a) * remainder(_signs(a) * a, size)
+
+
+@rule()
+def div(a: Any, other: Operand, *, rounding_mode: str | None = None) -> Symbol:
+    if rounding_mode == "floor":
+        return floor_divide(a, other)
+    return trunc(a / other) if rounding_mode == "trunc" else a / other
+
+
+@rule("round")
+def nearest(x: Symbol) -> Symbol:
+    """Halves go to the even neighbour."""
+    below = x.apply("floor")
+    fraction = x - below
+    with x.builder.continuous(smooth=True):  # ties lie on the switch that follows
+        is_tie, is_odd = fraction.apply("equal", 0.5), remainder(below, 2)
+    return below + where(is_tie, is_odd, fraction > 0.5)
+
+
+@rule()
+def heaviside(x: Symbol, values: Symbol) -> Symbol:
+    return where(x.apply("equal", 0), values, x > 0)
+
+
+def _builder_of(*operands: Operand) -> Builder:
+    return next(x.builder for x in operands if isinstance(x, Symbol))
 
 
 def _of_two(function: Callable[[Symbol, Symbol], Symbol]) -> Callable[..., Symbol]:
@@ -98,10 +171,12 @@ RULES |= {
     "add": lambda a, other, *, alpha=1: a + _scaled(other, alpha),
     "sub": lambda a, other, *, alpha=1: a - _scaled(other, alpha),
     "mul": lambda a, other: a * other,
-    "div": lambda a, other: a / other,
     "neg": operator.neg,
     "__rsub__": lambda a, b: b - a,
     "__rdiv__": lambda a, b: b / a,
+    "__rmod__": lambda a, b: remainder(b, a),
+    "__rfloordiv__": lambda a, b: floor_divide(b, a),
+    "frac": lambda x: x - trunc(x),
     "__rpow__": lambda a, b: power(b, a),
     "reciprocal": lambda x: 1 / x,
     "square": lambda x: x * x,
@@ -150,16 +225,19 @@ SYNONYMS = {
 
 
 @rule()
+@_continuous
 def elu(x: Symbol, alpha: float = 1.0) -> Symbol:
     return x.apply("elu") if alpha == 1 else where(x > 0, x, x.apply("elu") * alpha)
 
 
 @rule()
+@_continuous
 def celu(x: Symbol, alpha: float = 1.0) -> Symbol:
     return where(x > 0, x, (clamp(x, None, 0) / alpha).apply("expm1") * alpha)
 
 
 @rule()
+@_continuous
 def leaky_relu(x: Symbol, negative_slope: float = 0.01) -> Symbol:
     return where(x > 0, x, x * negative_slope)
 
@@ -167,8 +245,11 @@ def leaky_relu(x: Symbol, negative_slope: float = 0.01) -> Symbol:
 @rule()
 def softplus(x: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
     z = _scaled(x, beta)
-    smooth = exp(clamp(z, None, threshold)).apply("log1p")
-    return where(z > threshold, x, _scaled(smooth, 1 / beta))
+    # It jumps by exp(-threshold), which is negligible from the default on.
+    with x.builder.continuous(smooth=True) if threshold >= 20 else contextlib.nullcontext():
+        is_linear = z > threshold
+    curved = exp(where(is_linear, threshold, z)).apply("log1p")
+    return where(is_linear, x, _scaled(curved, 1 / beta))
 
 
 @rule()
@@ -179,11 +260,13 @@ def gelu(x: Symbol, approximate: str = "none") -> Symbol:
 
 
 @rule()
+@_continuous
 def hardtanh(x: Symbol, min_val: float = -1.0, max_val: float = 1.0) -> Symbol:
     return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
 
 
 @rule()
+@_continuous
 def prelu(x: Symbol, weight: Symbol) -> Symbol:
     return where(x > 0, x, x * _per_channel(weight, x))
 
@@ -253,6 +336,7 @@ def diff(x: Symbol, n: int = 1, dim: int = -1) -> Symbol:
 
 
 @rule()
+@_smooth
 def softmax(x: Symbol, dim: int, _stacklevel: int = 0) -> Symbol:
     if dim is None:
         raise TypeError

@@ -7,7 +7,9 @@ and adds one value to the graph.
 An entry is (row << 32) + slot for a tracked number, and -1 - place for one in the pool.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,8 @@ _ROW = 32
 _MIXED = "it mixes the rows of the batch, or treats them differently"
 _EMPTY = "it computes with an empty tensor"
 _MOST_ENTRIES = 1 << 27
+_STEPS = frozenset({"less", "less_equal", "equal", "floor", "remainder", "floor_divide"})
+_BENDS = frozenset({"relu", "abs", "elu"})
 
 
 class Symbol:
@@ -88,6 +92,17 @@ class Builder:
         self._row_parts = np.arange(batch)[:, None] << _ROW
         self._first_slots: dict[Value, int] = {}
         self._slot_count = 0
+        self._steps: list[Value] | None = graph.switches  # where the ops in _STEPS are listed
+
+    @contextlib.contextmanager
+    def continuous(self, smooth: bool = False) -> Iterator[None]:
+        """Within this, comparisons only choose between pieces that meet, at a kink or smoothly."""
+        outer = self._steps
+        self._steps = None if smooth or outer is None else self.graph.kinks
+        try:
+            yield
+        finally:
+            self._steps = outer
 
     def tracked(self, value: Value, shape: tuple[int, ...], order: Indices | None = None) -> Symbol:
         """The symbol of a value. `order` lists its positions, row by row."""
@@ -116,7 +131,21 @@ class Builder:
         values = [self._number(x) or self.value(x) for x in by_row]
         if not any(value.width for value in values):
             values[0] = self.value(by_row[0])
-        return self.tracked(self.graph.apply(op, *values), shape, order)
+        result = self.graph.apply(op, *values)
+        if self._steps is not None and op in _STEPS:
+            self._steps.append(result)
+        elif self._steps is not None and op in _BENDS:
+            self.graph.kinks.append(result)
+        return self.tracked(result, shape, order)
+
+    def finish(self, result: Symbol) -> None:
+        """Gives the graph its result, and lists once each switch and kink that this depends on."""
+        graph = self.graph
+        graph.result = self.value(result.entries.reshape(self.batch, -1).numpy())
+        needed, switches = graph.needed_for([graph.result]), set(graph.switches)
+        kinks = set(graph.kinks) - switches
+        graph.switches = [value for value in needed if value in switches]
+        graph.kinks = [value for value in needed if value in kinks]
 
     def sum_last(self, x: Symbol) -> Symbol:
         by_row, order = self._vectors(x)

@@ -40,7 +40,14 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 class Translation(NamedTuple):
     program: Program
-    without_gradient: tuple[int, ...]  # the constants that autograd would not reach
+    # The constants that autograd would not reach are of two kinds.
+    unreached: tuple[int, ...]  # f detaches them, or does not use their values
+    only_compared: tuple[int, ...]
+
+
+class _Source(NamedTuple):
+    constant: int
+    compared: bool  # on its way here, which ends autograd's path
 
 
 @functools.lru_cache(maxsize=64)
@@ -57,7 +64,7 @@ class _Replay:
     def __init__(self, signature: Signature, numbers: int) -> None:
         self.signature = signature
         self.detaches = self.writes = False
-        self.sources: dict[int, set[int]] = defaultdict(set)  # by memory, which views share
+        self.sources: dict[int, set[_Source]] = defaultdict(set)  # by memory, which views share
         _, state, *inputs = signature.arguments
         self.offsets = [0, *itertools.accumulate(shape.numel() for shape in signature.constants)]
         graph = Graph(self.offsets[-1] + numbers, state[1:].numel(), inputs[0][1] if inputs else 0)
@@ -81,14 +88,19 @@ class _Replay:
             if name_of(func) not in _WITHOUT_GRADIENT:
                 found = self._sources_of(*args, *(x for _, x in kwargs))
                 for index, _, is_bool in results:
-                    self.sources[self._memory(index)].update(() if is_bool else found)
+                    self.sources[self._memory(index)].update(
+                        _Source(constant, compared or is_bool) for constant, compared in found
+                    )
         builder = self.builder
-        entries = self._argument(self.signature.result).entries
-        builder.graph.result = builder.value(entries.reshape(builder.batch, -1).numpy())
+        builder.finish(self._argument(self.signature.result))
         self._refuse_if_unwritten(builder.graph)
         shapes, reached = list(self.signature.constants), self._sources_of(self.signature.result)
-        unreached = tuple(index for index in range(len(shapes)) if index not in reached)
-        return Translation(Program(builder.graph, shapes, builder.batch), unreached)
+        cut_off = [index for index in range(len(shapes)) if (index, False) not in reached]
+        return Translation(
+            Program(builder.graph, shapes, builder.batch),
+            unreached=tuple(index for index in cut_off if (index, True) not in reached),
+            only_compared=tuple(index for index in cut_off if (index, True) in reached),
+        )
 
     @staticmethod
     def _refuse_if_unwritten(graph: Graph) -> None:
@@ -101,15 +113,15 @@ class _Replay:
     def _memory(self, index: int) -> int:
         return self.tracked[index].entries.untyped_storage().data_ptr()
 
-    def _sources_of(self, *arguments: Any) -> set[int]:
-        """The constants to which autograd would pass the gradients of these arguments."""
+    def _sources_of(self, *arguments: Any) -> set[_Source]:
+        """The constants on which these arguments depend, other than through detach."""
         found = set()
         for x in arguments:
             match x:
                 case (trace.TRACKED, index):
                     found |= self.sources[self._memory(index)]
                 case (trace.CONSTANT, index):
-                    found.add(index)
+                    found.add(_Source(index, compared=False))
                 case (trace.SEQUENCE, _, items):
                     found |= self._sources_of(*items)
         return found
