@@ -302,6 +302,15 @@ def test_other_code_is_called(device, name):
         solved(lambda t, y: CALLED[name](p, t, y), y0, native=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("width", range(1, 8))
+def test_narrow_rows_enter_and_leave_a_tile_unchanged(monkeypatch, width, dtype):
+    y0 = torch.randn(64, width, dtype=dtype)
+    for isa in kernels.instruction_sets():
+        monkeypatch.setattr(kernels, "instruction_set", lambda isa=isa: isa)
+        assert_same_as_calling(lambda: lambda t, y: -y, y0, [], True, 1e-5)
+
+
 def test_the_reason_names_the_op_in_the_way():
     with pytest.raises(ValueError, match="bessel_j0"):
         solved(lambda t, y: torch.special.bessel_j0(y), torch.ones(1), native=True)

@@ -91,7 +91,9 @@ FDE_DEVICE void transpose_packs(T* to, int64_t to_step, const T* from, int64_t f
   auto write = [&](auto k) {
     constexpr int kTo = decltype(k)::value;
     constexpr std::make_integer_sequence<int, kLanes<T>> kAll;
-    Pack<T> result = packs[0];
+    // Not packs[0]: GCC 12 miscompiles some shuffles of eight doubles with themselves, taking them
+    // for shuffles within pairs.
+    Pack<T> result = packs[sizeof...(K) - 1];
     ((result = merge_transposed<Rows, Columns, kTo, K>(result, packs[K], kAll)), ...);
     store(to + kTo * to_step, result);
   };
