@@ -73,8 +73,8 @@ class NeuralFDE(nn.Module):
         if isinstance(self.order, nn.Module):
             return self._alpha_at
         # Beyond a bound the order is mirrored: a clamp would lose its gradient there for good.
-        nearest = self.order.clamp(*self.alpha_bounds)
-        return (nearest + (nearest - self.order)).clamp(*self.alpha_bounds)
+        nearest = _clamped(self.order, *self.alpha_bounds)
+        return _clamped(nearest + (nearest - self.order), *self.alpha_bounds)
 
     def _alpha_at(self, t: Any) -> Tensor:
         assert isinstance(self.order, nn.Module)
@@ -84,7 +84,7 @@ class NeuralFDE(nn.Module):
         share = self.order(t.reshape(-1, 1)).sigmoid()
         if share.numel() != t.numel():
             raise ValueError(f"alpha must give one order for each time, not {tuple(share.shape)}")
-        return (low + (high - low) * share).clamp(low, high).reshape(t.shape)
+        return _clamped(low + (high - low) * share, low, high).reshape(t.shape)
 
     def forward(self, t: Any, y0: Any, u: Any = None, dy0: Any = None, **options: Any) -> Tensor:
         """The solution at `t`, (batch, times, ...). `options` replace the model's for this call.
@@ -108,3 +108,9 @@ class NeuralFDE(nn.Module):
         if isinstance(self.order, Tensor) and not self.order.is_meta:
             shown = {"alpha": self.alpha.detach().cpu().double().numpy().round(4), **shown}
         return ", ".join(f"{name}={value}" for name, value in shown.items())
+
+
+def _clamped(x: Tensor, low: float, high: float) -> Tensor:
+    """`x.clamp`, but a value at a bound keeps its gradient, which it loses from torch 2.14 on."""
+    nearest = x.detach().clamp(low, high)
+    return torch.where(nearest == x, x, nearest)
