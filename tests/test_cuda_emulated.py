@@ -103,10 +103,11 @@ def test_whole_sequence_sums(executable, shape, dim, even):
     assert_agrees_with_the_cpu(work, executable, (3, H100[1]))
 
 
-def test_gauss_jacobi_rules(executable):
+@pytest.mark.parametrize(("rules", "n"), [(19, 13), (2, 131)])
+def test_gauss_jacobi_rules(rules, n, executable):
     def work(dtype):
-        a, b = learnt(torch.rand(19) - 0.5), learnt(torch.rand(19))
-        return with_gradients(torch.stack(fdefast.gauss_jacobi(13, a, b)), [a, b])
+        a, b = learnt(torch.rand(rules) - 0.5), learnt(torch.rand(rules))
+        return with_gradients(torch.stack(fdefast.gauss_jacobi(n, a, b)), [a, b])
 
     assert_agrees_with_the_cpu(work, executable)
 

@@ -33,6 +33,19 @@ def test_rules_with_extreme_exponents_integrate_polynomials_exactly(n, a, b, dev
         assert abs((w * (1 + x) ** k).sum() - float(exact)) < 2e-14 * n**2 * 2**k * w.sum()
 
 
+@pytest.mark.parametrize("n", [64, 65, 700, 4096])
+@pytest.mark.parametrize("a, b", [(-0.9, 0), (0.5, -0.9), (-0.99, -0.7), (-1 + 1e-12, 100)])
+def test_large_rules_keep_their_digits_at_a_singular_end(n, a, b, device):
+    _, w = gauss_jacobi(n, doubles(a, device), b)
+    mass = 2 ** (mpmath.mpf(a) + b + 1) * mpmath.beta(a + 1, b + 1)
+    assert w.sum().item() == pytest.approx(float(mass), rel=1e-12)
+
+
+def test_every_weight_of_a_large_chebyshev_rule_is_right(device):
+    _, w = gauss_jacobi(4096, doubles(-0.5, device), -0.5)
+    np.testing.assert_allclose(w.cpu(), np.pi / 4096, rtol=2e-12)
+
+
 @pytest.mark.parametrize("n", [1, 7, 35])
 def test_derivatives_in_the_exponents_match_finite_differences(n, device):
     a, b = doubles([-0.9, 0, -0.5, 4], device, True), doubles([0.3, 0, -0.5, -0.8], device, True)

@@ -4,6 +4,9 @@
 // The orthonormal polynomials obey  b_{k+1} P_{k+1} = (u - a_k) P_k - b_k P_{k-1}.  Every node is
 // found on its own, by Newton's method inside a bracket that the signs of P_0 .. P_n maintain
 // (Sturm's theorem). Its weight is 1 / sum_{k<n} P_k^2.
+//
+// That recurrence holds u to an absolute rounding error, which at a distance v from an end grows by
+// min(1 / v, n^2) in the weight. Where that is too much, `end_weight` works in v itself.
 #pragma once
 
 #include "team.h"
@@ -15,6 +18,8 @@ struct JacobiRules {
   // Stands in for p = 0, where the recurrence breaks off. The rule is the same to rounding.
   static constexpr double kLeastShape = 1e-30;
   static constexpr int kMostIterations = 200;
+  // The growth of rounding errors that a weight may suffer: about 12 digits remain.
+  static constexpr double kMostGrowth = 4096;
 
   int64_t rules;
   int n;
@@ -33,7 +38,17 @@ struct JacobiRules {
   }
 
   // Entry k of each row: a_k, b_{k+1}, 1 / b_{k+1}, then d a_k and d log b_{k+1}^2 in p and q.
-  enum Row { kCentre, kLink, kInverseLink, kCentreSlope, kLinkSlope = 5, kRows = 7 };
+  // For `end_weight`, z_{2k} and z_{2k+1} of the density, and then of its mirror image.
+  enum Row {
+    kCentre,
+    kLink,
+    kInverseLink,
+    kCentreSlope,
+    kLinkSlope = 5,
+    kFactors = 7,
+    kMirrorFactors = 9,
+    kRows = 11
+  };
 
   Geometry geometry(const Limits& limits) const {
     const int64_t tasks = Team::kOnGpu ? lesser(rules, 32 * limits.workers)
@@ -57,6 +72,8 @@ struct JacobiRules {
   }
 
  private:
+  FDE_DEVICE bool refines_ends() const { return double(n) * n > kMostGrowth; }
+
   // Lanes past the end repeat the last index.
   FDE_DEVICE V indices(int first) const {
     return lesser(make_pack<double>([](int i) { return double(i); }) + double(first),
@@ -80,11 +97,17 @@ struct JacobiRules {
     return {(k + 1) * outer * (k + q) * inner, {-outer - inner, 1 / (k + q) - outer - inner}};
   }
 
+  // z_{2k}
+  FDE_DEVICE static Coefficient earlier_coefficient(V k, double p, double q) {
+    Coefficient z = even_coefficient(greater(k - 1, V{}), p, q);
+    z.value = select(k > 0, z.value, V{});
+    return z;
+  }
+
   FDE_DEVICE void write_recurrence(double* table, int first, double p, double q) const {
     const V k = indices(first);
     const Coefficient odd = odd_coefficient(k, p, q), after = even_coefficient(k, p, q);
-    Coefficient before = even_coefficient(greater(k - 1, V{}), p, q);
-    before.value = select(k > 0, before.value, V{});
+    const Coefficient before = earlier_coefficient(k, p, q);
     auto write = [&](int row, V value) { store(table + row * n + first, value, n - first); };
     const V link = math::sqrt(odd.value * after.value);
     write(kCentre, before.value + odd.value);
@@ -95,6 +118,11 @@ struct JacobiRules {
       write(kCentreSlope + d, before.value * before.log_slope[d] + odd.value * odd.log_slope[d]);
       write(kLinkSlope + d, odd.log_slope[d] + after.log_slope[d]);
     }
+    if (!refines_ends()) return;
+    write(kFactors, before.value);
+    write(kFactors + 1, odd.value);
+    write(kMirrorFactors, earlier_coefficient(k, q, p).value);
+    write(kMirrorFactors + 1, odd_coefficient(k, q, p).value);
   }
 
   // The leading asymptotic term. A node that hugs an end is approached from that end.
@@ -136,6 +164,33 @@ struct JacobiRules {
     return u;
   }
 
+  // The weight of the node near u, by the recurrence in factors, to which v is never added:
+  //   b_{k+1} R_k = P_k - z_{2k} R_{k-1},   P_{k+1} = v R_k - z_{2k+1} P_k / b_{k+1}.
+  // The first pass is a Newton step, which gives v its full relative precision.
+  FDE_DEVICE V end_weight(const double* table, V u) const {
+    const auto mirrored = u > 0.5;
+    auto factor = [&](int row, int k) {
+      return select(mirrored, splat(table[(kMirrorFactors + row) * n + k]),
+                    splat(table[(kFactors + row) * n + k]));
+    };
+    V v = lesser(u, 1 - u), sum{};
+    for (int pass = 0; pass < 2; ++pass) {
+      V value = splat(1.0), slope{}, between{}, between_slope{};
+      sum = V{};
+      for (int k = 0; k < n; ++k) {
+        const double inverse = table[kInverseLink * n + k];
+        const V even = factor(0, k) * inverse, odd = factor(1, k) * inverse;
+        sum += value * value;
+        between = value * inverse - even * between;
+        between_slope = slope * inverse - even * between_slope;
+        slope = v * between_slope + (between - odd * slope);
+        value = v * between - odd * value;
+      }
+      v -= value / slope;
+    }
+    return 1 / sum;
+  }
+
   FDE_DEVICE void write_rule(const double* table, V u, int64_t at, int count) const {
     // Derivatives in p, q and u. They hold the norms fixed, whose own change is in log_norm_slope:
     // with it they would grow as 1 / p and drown the derivative of the node.
@@ -163,7 +218,9 @@ struct JacobiRules {
       const V next = shift * value - back * previous;
       previous = value, value = next, link = table[kLink * n + k];
     }
-    const V weight = 1 / sum;
+    const auto near_end = lesser(u, 1 - u) < 1 / kMostGrowth;
+    const V weight =
+        refines_ends() && any(near_end) ? select(near_end, end_weight(table, u), 1 / sum) : 1 / sum;
     store(nodes + at, u, count);
     store(weights + at, weight, count);
     if (!slopes) return;
