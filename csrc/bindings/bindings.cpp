@@ -6,6 +6,7 @@
 #include <exception>
 #include <thread>
 #include <unordered_map>
+#include <vector>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -112,7 +113,8 @@ struct Backend {
   py::tuple dtypes;     // torch's, in the order of Dtype
   py::object allocate;  // (count, dtype, device) -> tensor
   py::handle data_ptr = key("data_ptr"), dtype = key("dtype"), device = key("device"),
-             numel = key("numel"), is_contiguous = key("is_contiguous");
+             numel = key("numel"), is_contiguous = key("is_contiguous"), is_neg = key("is_neg"),
+             clone = key("clone");
 
   py::object torch_dtype(Dtype which) const { return dtypes[int(which)]; }
 };
@@ -136,7 +138,7 @@ class PythonCall final : public fdefast::Call {
     auto check = [name](bool passed, const char* fault) {
       if (!passed) throw std::invalid_argument(std::string("kernel argument ") + name + fault);
     };
-    // A tuple is native.Fixed, which holds what would take five calls to ask.
+    // A tuple is native.Fixed, which holds what would take six calls to ask.
     const bool is_fixed = PyTuple_Check(tensor.ptr());
     auto fixed = [&](int field) {
       return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(tensor.ptr(), field));
@@ -148,8 +150,16 @@ class PythonCall final : public fdefast::Call {
     check(own_device.equal(torch_device_), " is on the wrong device");
     check(is_fixed || call_method(tensor, backend_.is_contiguous).cast<bool>(),
           " is not contiguous");
-    check(count >= 0 && size.cast<int64_t>() >= count, " is too small");
-    return is_fixed ? reinterpret_cast<void*>(fixed(3).cast<uintptr_t>()) : address(tensor);
+    const int64_t held = size.cast<int64_t>();
+    check(count >= 0 && held >= count, " is too small");
+    if (is_fixed) return reinterpret_cast<void*>(fixed(3).cast<uintptr_t>());
+    void* data = address(tensor);
+    if (held == 0 || (data && !call_method(tensor, backend_.is_neg).cast<bool>())) return data;
+    // Torch negates some views lazily, and keeps no memory for some zero gradients. A clone holds
+    // the values themselves. Kernels write only to our own buffers, which are of neither kind.
+    data = address(clones_.emplace_back(call_method(tensor, backend_.clone)));
+    check(data, " has no memory of its own");
+    return data;
   }
 
   void* allocate(const char* name, Dtype dtype, int64_t count) override {
@@ -177,6 +187,7 @@ class PythonCall final : public fdefast::Call {
   const Backend& backend_;
   const py::handle torch_device_;
   const py::dict& arguments_;
+  std::vector<py::object> clones_;
 };
 
 py::dict launch(const Backend& backend, const char* kernel, py::handle dtype, py::handle device,

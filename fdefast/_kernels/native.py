@@ -34,7 +34,7 @@ class Processor(NamedTuple):
 
 
 class Fixed(NamedTuple):
-    """A contiguous tensor that goes into many launches, and is looked at only once."""
+    """A tensor whose memory a kernel can use as it is, looked at once for many launches."""
 
     dtype: torch.dtype
     device: torch.device
@@ -46,8 +46,11 @@ class Fixed(NamedTuple):
 def fixed(arguments: dict[str, Any]) -> dict[str, Any]:
     """The same arguments, quicker to launch with. Their tensors must not be resized."""
     return {
-        name: Fixed(x.dtype, x.device, x.numel(), x.data_ptr(), x)
-        if isinstance(x, torch.Tensor) and x.is_contiguous()
+        name: Fixed(x.dtype, x.device, x.numel(), address, x)
+        if isinstance(x, torch.Tensor)
+        and x.is_contiguous()
+        and not x.is_neg()
+        and (address := x.data_ptr())
         else x
         for name, x in arguments.items()
     }
