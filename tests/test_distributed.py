@@ -20,7 +20,10 @@ RUNS = ["joint", "pretrain", "identify", "own share", "one trajectory", "one div
 
 def new_model(seed=0):
     torch.manual_seed(seed)
-    return fdefast.NeuralFDE(fdefast.MLP([1, 6, 1]), 0.8).double()
+    model = fdefast.NeuralFDE(fdefast.MLP([1, 6, 1]), 0.8).double()
+    first = model.f.layers[0]
+    first.bias.data = first.bias.data.repeat_interleave(2)[::2]  # a parameter may have strides
+    return model
 
 
 def gradients(model, rows):

@@ -14,7 +14,11 @@ class Adam:
     def __init__(self, parameters: Sequence[Tensor], lr: float) -> None:
         self.param_groups = [{"params": list(parameters)}]
         self._lr = lr
-        self._fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in parameters)
+        # The fused kernel walks memory in order, whatever the strides of a tensor are.
+        self._fused = all(
+            p.is_floating_point() and p.is_contiguous() and (p.is_cpu or p.is_cuda)
+            for p in parameters
+        )
         self._states = [
             (p, torch.zeros_like(p), torch.zeros_like(p), self._counter(p)) for p in parameters
         ]
@@ -27,7 +31,11 @@ class Adam:
     def step(self, closure: Callable[[], float] | None = None) -> None:
         if closure:
             closure()
-        active = [(*state, state[0].grad) for state in self._states if state[0].grad is not None]
+        active = [
+            (*state, gradient.contiguous())
+            for state in self._states
+            if (gradient := state[0].grad) is not None
+        ]
         if not active:
             return
         parameters, means, squares, counters, gradients = map(list, zip(*active, strict=True))

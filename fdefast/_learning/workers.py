@@ -55,7 +55,9 @@ class Workers:
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor.detach(), 0)
+            dense = tensor.detach().contiguous()  # a broadcast ignores strides
+            dist.broadcast(dense, 0)
+            tensor.detach().copy_(dense)
 
     def total(self, value: Tensor, learnt: Sequence[Tensor] = ()) -> Tensor:
         """The sum of `value` over the processes. The gradients of `learnt` are summed in place."""
