@@ -3,9 +3,11 @@
 Those on hot paths are plain aliases, which add nothing to the cost of a call.
 """
 
+import contextlib
 import functools
 import operator
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -73,6 +75,10 @@ def is_transformed() -> bool:
 # torch.compile
 
 
+def _is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def outside_torch_compile(function: Callable[P, R]) -> Callable[P, R]:
     """As torch.compiler.disable, without importing the compiler for those who do not use it."""
     disabled = functools.cache(lambda: torch.compiler.disable(function))
@@ -81,9 +87,36 @@ def outside_torch_compile(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(function)(*args, **kwargs)
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        return (disabled() if _is_compiler_loaded() else function)(*args, **kwargs)
 
     return call
+
+
+class _IgnoringTorchCompile:
+    """A context in which compiled functions run as they were written.
+
+    Torch has one stance for all threads, so the first to enter sets it and the last restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._entries = threading.Lock(), 0
+        self._stance: contextlib.AbstractContextManager[Any] | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._stance is None and _is_compiler_loaded():
+                self._stance = torch.compiler.set_stance("force_eager")  # at once, as a function
+            self._entries += 1
+
+    def __exit__(self, *exception: Any) -> None:
+        with self._lock:
+            self._entries -= 1
+            if self._stance is not None and not self._entries:
+                self._stance.__exit__(None, None, None)
+                self._stance = None
+
+
+ignoring_torch_compile = _IgnoringTorchCompile()
 
 
 def uncompiled(module: Any) -> Any:

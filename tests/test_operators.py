@@ -282,3 +282,72 @@ def test_bad_arguments_are_named(changes, error, message):
 def test_the_physics_informed_example_recovers_the_order():
     example = runpy.run_path(Path(__file__).parents[1] / "examples/fractional_diffusion_pinn.py")
     assert example["main"]() == pytest.approx(example["TRUE_ORDER"], abs=0.01)
+
+
+def in_numpy(function, s):
+    return torch.from_numpy(function(s.detach().numpy()))
+
+
+class NumpySine(torch.autograd.Function):
+    """Autograd knows its first derivative, and takes that for a constant."""
+
+    @staticmethod
+    def forward(ctx, s):
+        ctx.save_for_backward(s)
+        return in_numpy(np.sin, s)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * in_numpy(np.cos, *ctx.saved_tensors)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("nodes", [None, 8])
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda s: in_numpy(np.sin, s),
+        lambda s: in_numpy(lambda x: np.interp(x, [0, 0.3, 1], [0, 0.1, 0]), s),
+        lambda s: 0.001 * (50 * s.data).sin(),
+        lambda s: s * s.detach(),
+        lambda s: torch.tensor([math.exp(x) for x in s.tolist()]),
+        torch.no_grad()(torch.cos),
+    ],
+)
+def test_a_part_of_fn_that_autograd_cannot_follow_raises(hidden, nodes, dtype):
+    def fn(s):
+        return s + hidden(s)
+
+    t = torch.linspace(0, 1, 5, dtype=dtype)
+    with torch.no_grad(), pytest.raises(ValueError, match="cannot follow all of fn"):
+        caputo(fn, t, 0.6, nodes=nodes)
+    integral(fn, t, 0.6, nodes=8)  # which needs a slope only for its gradient
+    with pytest.raises(ValueError, match="cannot follow all of fn"):
+        integral(fn, t, doubles(0.6, grad=True), nodes=nodes)
+
+
+def test_a_function_with_one_derivative_serves_where_one_is_enough():
+    t = doubles([0.3, 1.0])
+    torch.testing.assert_close(caputo(NumpySine.apply, t, 0.6), caputo(torch.sin, t, 0.6))
+    for alpha in (1.5, doubles(0.6, grad=True)):
+        with pytest.raises(ValueError, match="derivative of order 2"):
+            caputo(NumpySine.apply, t, alpha)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("end", [1e-6, 1e-3, 1, 300])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda s: 1 - s.cos(),
+        lambda s: (s + 1000) - 1000,
+        lambda s: (40 * s).sin(),
+        lambda s: s.tanh() - 1,
+        lambda s: (s - 0.4).abs() + s.floor(),
+        lambda s: s.float().sqrt(),
+    ],
+)
+def test_a_harmless_detach_is_no_error_even_where_fn_is_rough_or_loses_digits(fn, end, dtype):
+    t, alpha = torch.linspace(0, end, 9, dtype=dtype), doubles([0.6, 1.4], grad=True)
+    found = caputo(lambda s: fn(s) + 0 * s.detach(), t, alpha, nodes=8)
+    torch.testing.assert_close(found, caputo(fn, t, alpha, nodes=8), equal_nan=True)

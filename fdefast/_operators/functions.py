@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from .._arguments import can_branch_on, float_tensor, moved, require_all
-from .._torch_internals import is_transformed
+from .._torch_internals import (
+    ignoring_torch_compile,
+    is_transformed,
+    outside_torch_compile,
+)
 from .gauss_jacobi import node_count
 from .integrand import Integrand, Intervals
 from .panels import PRECISIONS
@@ -96,6 +100,7 @@ def integral(
     return _apply("integral", fn, t, alpha, t0, nodes, wrt, rtol)
 
 
+@outside_torch_compile
 def _apply(
     kind: Kind,
     fn: Function,
@@ -116,9 +121,13 @@ def _apply(
     intervals = _intervals(t.reshape(-1, t.shape[-1] if takes_rows else 1), axis, t0, shape)
     alpha, orders = _orders(alpha, t.device)
     nodes, rtol = _accuracy(nodes, rtol, t)
-    # Half precision inside fn would be noise far above any tolerance.
-    with torch.autocast(t.device.type, enabled=False):
-        f = Integrand(fn, axis, takes_rows, intervals.last)
+    highest = 0 if kind == "integral" else math.ceil(max(orders))
+    if torch.is_grad_enabled() and not is_transformed():
+        highest += alpha.requires_grad or intervals.length.requires_grad  # which move the nodes
+    # Half precision inside fn would be noise far above any tolerance, and autograd takes the
+    # derivative of a compiled fn for a constant.
+    with torch.autocast(t.device.type, enabled=False), ignoring_torch_compile:
+        f = Integrand(fn, axis, takes_rows, intervals, highest)
         result = _of_all_orders(kind, f, alpha, orders, intervals, nodes, rtol)
     return result.reshape((*([len(orders)] if len(orders) > 1 else []), *shape, *f.shape))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._arguments import can_branch_on, cast
 from .._kernels.quadrature import place_nodes
 from .._torch_internals import is_inside_torch_func
+from .slope_check import ExitWatch, require_true_slopes
 
 
 def rows_per_call(device: torch.device) -> int:
@@ -41,11 +42,22 @@ class Intervals(NamedTuple):
 class Integrand:
     """Maps rows of inputs to rows of outputs, and to their integer derivatives along `axis`."""
 
-    def __init__(self, fn: Callable[[Tensor], Tensor], axis: int, takes_rows: bool, rows: Tensor):
+    def __init__(
+        self,
+        fn: Callable[[Tensor], Tensor],
+        axis: int,
+        takes_rows: bool,
+        intervals: Intervals,
+        highest: int,
+    ):
+        """Raises if autograd misses a part of the derivatives up to the `highest`."""
         self._fn, self._takes_rows, self.axis = fn, takes_rows, axis
         # One call shows the shape of a result, and whether fn holds tensors that want gradients.
-        sample = self._call(rows[:2].detach().clone())
+        rows, watch = intervals.last[:2].detach().clone(), ExitWatch()
+        sample = self._call(rows, watch if highest else None)
         self.shape, self._is_trainable = sample.shape[1:], sample.requires_grad
+        if watch.has_seen_exit:
+            require_true_slopes(lambda x: self.derivatives(x, highest), *intervals[:2], axis)
 
     def __call__(self, rows: Tensor, derivative: int) -> Tensor:
         """(..., inputs) to (..., outputs)."""
@@ -61,9 +73,9 @@ class Integrand:
             results = self._by_autograd(flat, highest)
         return [result.reshape(*rows.shape[:-1], self.shape.numel()) for result in results]
 
-    def _call(self, rows: Tensor) -> Tensor:
+    def _call(self, rows: Tensor, watch: ExitWatch | None = None) -> Tensor:
         given = rows if self._takes_rows else rows.squeeze(1)
-        result = self._fn(given)
+        result = watch.call(self._fn, given) if watch else self._fn(given)
         if not isinstance(result, Tensor):
             raise TypeError(f"fn must return a tensor, got {type(result).__name__}")
         if result.is_complex():
