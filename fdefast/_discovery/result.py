@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import importlib
 import json
 import math
 import os
@@ -22,21 +23,23 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FORMAT, _VERSION = "fdefast.discovery", 1
+# The module and class of each kind of Setting. They import this one, so each is loaded on demand.
+_SETTINGS = {
+    "curves": (".curves.setting", "Curves"),
+    "field": (".fields.setting", "FieldSetting"),
+    "walk": (".walks.setting", "WalkSetting"),
+}
 
 
 class Setting(abc.ABC):
     """The data of one kind of problem, with the way to simulate and to draw a model of them.
 
-    A subclass is a dataclass of float arrays, numbers, strings, lists and None, declared as
-    `class Field(Setting, kind="field")`. Its kind and its fields' names are part of the JSON
-    format: rename none, and give any new field a default.
+    A subclass is a dataclass of float arrays, numbers, strings, lists and None, with an entry in
+    `_SETTINGS`. Its kind and its fields' names are part of the JSON format: rename none, and give
+    any new field a default.
     """
 
-    kinds: ClassVar[dict[str, type["Setting"]]] = {}
     kind: ClassVar[str]
-
-    def __init_subclass__(cls, kind: str) -> None:
-        cls.kind, Setting.kinds[kind] = kind, cls
 
     @abc.abstractmethod
     def simulate(self, model: Model, library: Library, t: Any = None, **options: Any) -> Array:
@@ -149,7 +152,7 @@ class Discovery:
         content = json.loads(str(source) if is_text else Path(source).read_text(encoding="utf-8"))
         if not isinstance(content, dict) or content.get("format") != _FORMAT:
             raise ValueError("source is not a saved discovery")
-        if content["version"] > _VERSION or content["kind"] not in Setting.kinds:
+        if content["version"] > _VERSION or content["kind"] not in _SETTINGS:
             raise ValueError("source was saved by a later release of fdefast: upgrade to open it")
         content = _restored(content)
         given = {name: _absent(name) for name in content["functions"]}
@@ -157,7 +160,7 @@ class Discovery:
         return cls(
             [_model(saved) for saved in content["candidates"]],
             content["adequate"],
-            _build(Setting.kinds[content["kind"]], content["setting"]),
+            _build(_setting_class(content["kind"]), content["setting"]),
             Library(given.get(name, name) for name in content["library"]),
             content["verdict"],
             content["notes"],
@@ -170,6 +173,11 @@ class Discovery:
         if not -count <= candidate < count:
             raise ValueError(f"candidate must be below {count}, not {candidate}")
         return self.candidates[candidate]
+
+
+def _setting_class(kind: str) -> type[Setting]:
+    module, name = _SETTINGS[kind]
+    return getattr(importlib.import_module(module, __package__), name)
 
 
 def _absent(name: str) -> Term:

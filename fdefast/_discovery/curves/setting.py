@@ -41,7 +41,9 @@ def right_hand_side(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Curves(Setting, kind="curves"):
+class Curves(Setting):
+    kind = "curves"
+
     t: Array  # (batch, times)
     y: Array  # (batch, times, dim)
     inputs: Array | None

@@ -24,9 +24,11 @@ _NODES_FOR_NEW_STATES = 129
 
 
 @dataclass(frozen=True, eq=False)
-class FieldSetting(Setting, kind="field"):
+class FieldSetting(Setting):
     """The samples as they were given. A model's `details` hold its initial state at the nodes of
     its space and, between edges, the series in time that they follow."""
+
+    kind = "field"
 
     t: Array
     x: Array

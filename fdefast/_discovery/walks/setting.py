@@ -17,8 +17,10 @@ _MOST_DRAWN = 10  # tracks
 
 
 @dataclass(frozen=True, eq=False)
-class WalkSetting(Setting, kind="walk"):
+class WalkSetting(Setting):
     """`path` is (times,) or (tracks, times), with NaN where a position is missing."""
+
+    kind = "walk"
 
     path: Array
     dt: float
