@@ -92,18 +92,17 @@ class Collocation:
 
     def _step(self, edges, slopes, y):
         """The last step's slopes, states and switching functions, or None if Newton fails."""
-        dim, size = self.dim, STAGES * self.dim
+        dim = self.dim
         offsets = (edges[-1] - edges[-2]) * FRACTIONS
         t = edges[-2] + offsets
         states, weights, by_order = self._history(edges, slopes, edges[-2], offsets)
         y = np.tile(y, (len(t), 1))
         for _ in range(12):
             f, jacobian, _ = self._evaluate(t[1:-1], y[1:-1], self.plain, dim)
-            coupling = np.einsum("mij,jmn->minj", jacobian, weights[:, 1:-1]).reshape(size, size)
-            if not np.isfinite(coupling).all():
+            if not np.isfinite(jacobian).all():
                 return None
             f = f + np.einsum("mij,mj->mi", jacobian, (states[..., 0] - y)[1:-1])
-            f = np.linalg.solve(np.eye(size) - coupling, f.ravel()).reshape(STAGES, dim)
+            f = _solve_stages(jacobian, weights[:, 1:-1], f[..., None])[..., 0]
             previous, y = y, states[..., 0] + np.einsum("imn,ni->mi", weights, f)
             if (np.abs(y - previous) <= 1e-9 * np.abs(y).max(0) + 1e-200).all():
                 break  # convergence is quadratic, so y is exact to rounding
@@ -113,9 +112,8 @@ class Collocation:
         _, derivatives, switches = self._evaluate(t, y, self.moved, dim + self.columns - 1)
         jacobian, sources = derivatives[1:-1, :, :dim], derivatives[1:-1, :, dim:]
         states[..., 1:] += np.einsum("imn,ni,ic->mic", by_order, f, self.alpha[:, 1:])
-        sources = (sources + jacobian @ states[1:-1, :, 1:]).reshape(size, -1)
-        coupling = np.einsum("mij,jmn->minj", jacobian, weights[:, 1:-1]).reshape(size, size)
-        tangents = np.linalg.solve(np.eye(size) - coupling, sources).reshape(STAGES, dim, -1)
+        sources = sources + jacobian @ states[1:-1, :, 1:]
+        tangents = _solve_stages(jacobian, weights[:, 1:-1], sources)
         new = np.concatenate([f[..., None], tangents], -1)
         states += np.einsum("imn,nic->mic", weights, new)
         return (new, states, switches) if np.isfinite(states).all() else None
@@ -168,9 +166,19 @@ class Collocation:
             if singular:
                 kink = np.inf
             else:
-                h = length * np.clip(0.8 * error**-0.125, 1, 5)
+                # Always grow: a stiff transient leaves a residue that no step length changes.
+                h = length * np.clip(0.8 * error**-0.125, 1.2, 5)
             h = min(h, self.span / 4)
         raise ArithmeticError(f"the reference stalls at {edges[-1] / self.span:.3g} of the span")
+
+
+def _solve_stages(jacobian, weights, sources) -> np.ndarray:
+    """F = sources + jacobian weights F, solved in the units of y, which all orders share."""
+    units = np.tile(weights[:, -1].sum(-1), STAGES)[:, None]
+    coupling = np.einsum("mij,jmn->minj", jacobian, weights).reshape(len(units), -1)
+    matrix = np.eye(len(units)) - units * coupling / units.T
+    scaled = np.linalg.solve(matrix, units * sources.reshape(len(units), -1))
+    return (scaled / units).reshape(sources.shape)
 
 
 def _first_root(switches: list[np.ndarray], length: float, slack: float) -> float | None:

@@ -19,7 +19,7 @@ class Draw:
         self.rtol = self.pick(*OTHER_RTOL[self.dtype]) if self.chance(0.3) else None
         self.native = False if self.chance(0.15) else None
         self.span = self.rounded(self.log(1e-6, 1e6) if self.chance(0.3) else self.log(1, 100))
-        # f sees t in the state's dtype, so it cannot define anything sharper than this share of |t|.
+        # f sees t in the state's dtype, so nothing sharper than this share of |t| is defined.
         eps = float(np.finfo(self.dtype).eps)
         self.sharpest = 5 * eps / (self.rtol or DEFAULT_RTOL[self.dtype])
         latest = min(1e4, 0.02 / self.sharpest - 1)
@@ -60,7 +60,9 @@ class Draw:
 
     def order(self, low: float = 0.1, high: float = 2.0) -> float:
         if self.chance(0.25):
-            return self.pick(*(alpha for alpha in (0.5, 1.0, 1.0, 1.0, 2.0) if low <= alpha <= high))
+            return self.pick(
+                *(alpha for alpha in (0.5, 1.0, 1.0, 1.0, 2.0) if low <= alpha <= high)
+            )
         return self.rounded(self.uniform(low, high if self.chance(0.5) else min(high, 1)))
 
     def orders(self, count: int, low: float = 0.1, high: float = 2.0) -> np.ndarray:

@@ -148,7 +148,7 @@ def _learnt_switch(d: Draw) -> Equation:
     tensors, push = _relaxing(d)
     centre, width = _pulse(d, 1e-3)
     ends = d.chance(0.5)
-    on, off = centre - width / 2, centre + width / 2 if ends else 2 * d.span
+    on, off = d.rounded([centre - width / 2, centre + width / 2 if ends else 2 * d.span])
     d.avoid([on, off])
 
     def formula(t, p, level):

@@ -85,7 +85,9 @@ def make_reference(problem: Problem) -> Reference:
     equation = problem.equation
     method = _by_formula if equation.formula else _by_collocation
     rows = [
-        method(problem, {n: v[i] if equation.has_rows(n) else v for n, v in equation.tensors.items()})
+        method(
+            problem, {n: v[i] if equation.has_rows(n) else v for n, v in equation.tensors.items()}
+        )
         for i in range(len(problem.weights))
     ]
     levels = (
