@@ -118,7 +118,7 @@ _OP = ops.define(
 )
 
 
-@dataclass(frozen=True)
+@dataclass  # torch 2.11 cannot compile a frozen one
 class _Map:
     """One of four linear maps: the sum or its d/dalpha, as it stands or transposed."""
 
