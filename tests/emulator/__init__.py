@@ -1,6 +1,7 @@
 """Sends fdefast's launches to its CUDA back end, compiled for CPU threads under a sanitizer."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import shutil
@@ -34,9 +35,11 @@ def build(sanitizer, cache, csrc=CSRC, kernels=("*",)):
 
     def made(command, identity):
         target = cache / hashlib.sha1(sanitizer.encode() + identity).hexdigest()
-        if not target.exists():
-            subprocess.run([*command, "-o", f"{target}.part"], check=True)
-            os.replace(f"{target}.part", target)
+        with open(f"{target}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # test runs side by side share the work
+            if not target.exists():
+                subprocess.run([*command, "-o", f"{target}.part"], check=True)
+                os.replace(f"{target}.part", target)
         return target
 
     def compiled(source):
