@@ -5,9 +5,9 @@ import shutil
 import emulator
 import pytest
 import torch
-from problems import F64, assert_all_close, learnt, mlp, solved, with_gradients
+from kernel_workloads import mittag_leffler_values, quadrature_of, rules_of, solve_of, sum_of
+from problems import F64, assert_all_close
 
-import fdefast
 from fdefast._kernels import native, program
 
 pytestmark = pytest.mark.skipif(not emulator.COMPILER, reason="no C++ compiler")
@@ -26,31 +26,12 @@ def executable(request, cache):
 
 
 def assert_agrees_with_the_cpu(work, executable, card=H100, dtype=F64):
-    """`work(dtype)` gives a list of tensors. The reference is the CPU back end in float64."""
+    """The reference is the CPU back end in float64."""
     torch.manual_seed(0)
-    expected = work(F64)
+    expected = work(F64, "cpu")
     torch.manual_seed(0)
     with emulator.emulated_gpu(executable, *card):
-        assert_all_close(work(dtype), expected, 1e-11 if dtype is F64 else 2e-5)
-
-
-def solve_of(widths, batch, steps=3, orders=False, **options):
-    """A solve whose f has every kind of instruction, and every kind of gradient."""
-
-    def work(dtype):
-        def random(*shape):
-            return learnt(torch.randn(shape, dtype=F64), dtype=dtype)
-
-        net = mlp(widths[0] + 3, *widths[1:]).to(dtype)
-        y0, rate, u = random(batch, widths[0]), random(batch, 1), random(batch, steps + 1, 2)
-        alpha = 0.5 + torch.rand(batch, widths[0], dtype=F64) / 2 if orders else 0.7
-
-        def f(t, y, u):
-            return net(torch.cat([t, y, u], 1)) - rate * y.sum(1, keepdim=True).sin() * y
-
-        return solved(f, y0, [rate, u, *net.parameters()], alpha, steps, u=u, **options)
-
-    return work
+        assert_all_close(work(dtype, "cpu"), expected, 1e-11 if dtype is F64 else 2e-5)
 
 
 SOLVES = {
@@ -95,40 +76,21 @@ def test_a_solve_that_keeps_no_tape(monkeypatch, executable):
     ],
 )
 def test_whole_sequence_sums(executable, shape, dim, even):
-    def work(dtype):
-        y, alpha = learnt(torch.randn(shape)), learnt(0.3)
-        t = torch.linspace(0, 1, shape[dim], dtype=F64) ** (1 if even else 2)
-        return with_gradients(fdefast.sampled.integral(y, t, alpha, dim=dim), [y, alpha])
-
-    assert_agrees_with_the_cpu(work, executable, (3, H100[1]))
+    assert_agrees_with_the_cpu(sum_of(shape, dim, even), executable, (3, H100[1]))
 
 
 @pytest.mark.parametrize(("rules", "n"), [(19, 13), (2, 131)])
 def test_gauss_jacobi_rules(rules, n, executable):
-    def work(dtype):
-        a, b = learnt(torch.rand(rules) - 0.5), learnt(torch.rand(rules))
-        return with_gradients(torch.stack(fdefast.gauss_jacobi(n, a, b)), [a, b])
-
-    assert_agrees_with_the_cpu(work, executable)
+    assert_agrees_with_the_cpu(rules_of(rules, n), executable)
 
 
 @pytest.mark.parametrize("nodes", [5, 37])
 def test_node_placement_and_sums(executable, nodes):
-    def work(dtype):
-        t, alpha, speed = learnt(0.1 + torch.rand(71)), learnt([0.4, 0.7]), learnt([2.0, 3.0, 0.5])
-        value = fdefast.integral(lambda t: torch.sin(speed * t[..., None]), t, alpha, nodes=nodes)
-        return with_gradients(value, [t, alpha, speed])
-
-    assert_agrees_with_the_cpu(work, executable, (2, H100[1]))
+    assert_agrees_with_the_cpu(quadrature_of(nodes), executable, (2, H100[1]))
 
 
 def test_mittag_leffler(executable):
-    def work(dtype):
-        z, alpha = learnt(4 * torch.randn(71)), learnt(0.5 + torch.rand(71))
-        value = fdefast.mittag_leffler(z, alpha) + fdefast.mittag_leffler(1j * z, 0.8).real
-        return [value.detach(), *torch.autograd.grad(value.sum(), [z, alpha])]
-
-    assert_agrees_with_the_cpu(work, executable)
+    assert_agrees_with_the_cpu(mittag_leffler_values, executable)
 
 
 @pytest.mark.parametrize(
