@@ -30,6 +30,7 @@ def raw_cuda_stream(device_index: int) -> int:
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # counts writes
 use_count = torch.Tensor._use_count  # type: ignore[attr-defined]  # its holders in C++
+is_zero_tensor = torch.Tensor._is_zerotensor  # zeros without memory
 copy_each = torch._foreach_copy_
 norm_of_each = torch._foreach_norm
 
@@ -56,6 +57,11 @@ def sequence_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether `checkpoint` or the like sees what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its look for torch.func transforms, which the caller has done."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -65,6 +71,15 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 is_inside_torch_func = torch._C._are_functorch_transforms_active
 outside_torch_func = torch._C._DisableFuncTorch  # a context manager
+
+
+_is_batched = torch._C._functorch.is_batchedtensor
+_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """By `torch.vmap`, or by the older vmap that torch.autograd still uses."""
+    return _is_batched(tensor) or _is_legacy_batched(tensor)
 
 
 def is_transformed() -> bool:
