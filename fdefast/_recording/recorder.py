@@ -12,6 +12,7 @@ import torch
 
 from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
+from .._torch_internals import has_saved_tensor_hooks
 from .trace import Signature, Trace, Unsupported, WaryTrace
 from .translate import Translation, translate
 
@@ -71,7 +72,8 @@ class Recorder:
             return False
         ((trace, signature),) = self._traces
         witness, _last.witness = getattr(_last, "witness", None), None
-        if witness and witness.agrees(trace, signature):
+        # A checkpoint's replay must save the same tensors, so it must call f as often.
+        if witness and not has_saved_tensor_hooks() and witness.agrees(trace, signature):
             self._witness = witness
             return False
         # Numpy can change these behind torch's back.
