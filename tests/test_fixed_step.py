@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 from problems import F64, assert_all_close, learnt, mlp, relaxation, solved, with_gradients
+from torch.autograd.functional import jacobian
+from torch.utils.checkpoint import checkpoint
 
 import fdefast
 from fdefast import solve
@@ -350,6 +352,64 @@ def test_a_loss_that_f_collects_gets_its_gradient(monkeypatch):
     actual = gradients()
     monkeypatch.setattr(fixed_step, "has_kernels", lambda device: False)
     assert_all_close(actual, gradients())
+
+
+def _network_solve(device, native, method):
+    """A solve as a function of y0, the order, the input and a weight, and values for those."""
+
+    def trajectory(y0, alpha, u, weight):
+        def f(t, y, u):
+            return torch.tanh(y @ weight) * u - y
+
+        return solve(f, [0, 0.1, 0.2, 0.3], y0, alpha, method=method, u=u, native=native)
+
+    values = (torch.randn(2, 3), 0.7, torch.randn(2, 4, 1), torch.randn(3, 3))
+    return trajectory, tuple(learnt(x, device) for x in values)
+
+
+@paths
+@methods
+def test_a_checkpointed_solve_has_the_same_gradients(device, native, method):
+    trajectory, tensors = _network_solve(device, native, method)
+    # The recorder calls an f that it has just seen only once, and any other twice.
+    actual = [with_gradients(checkpoint(trajectory, *tensors, use_reentrant=False), tensors)]
+    expected = with_gradients(trajectory(*tensors), tensors)
+    y = checkpoint(trajectory, *tensors, use_reentrant=False)
+    solve(decay, [0, 1], [1.0], 0.5, 0.1)
+    for results in (*actual, with_gradients(y, tensors)):
+        assert_all_close(results, expected, 0)
+
+
+@paths
+@methods
+def test_a_batch_of_cotangents_gives_the_jacobian(device, native, method):
+    trajectory, tensors = _network_solve(device, native, method)
+    expected = jacobian(trajectory, tensors)
+    assert_all_close(jacobian(trajectory, tensors, vectorize=True), expected)
+
+    def pull_back(cotangent):
+        return torch.autograd.grad(y, tensors, cotangent, retain_graph=True)
+
+    y = trajectory(*tensors)
+    basis = torch.eye(y.numel()).to(y).view(2, -1, *y.shape)
+    nested = torch.vmap(torch.vmap(pull_back))(basis)
+    assert_all_close([x.flatten() for x in nested], [x.flatten() for x in expected])
+
+
+@paths
+@methods
+def test_zeros_without_memory_give_a_zero_gradient(device, native, method):
+    trajectory, tensors = _network_solve(device, native, method)
+    gradients = torch.autograd.grad(trajectory(*tensors).sgn().sum(), tensors)
+    assert_all_close(gradients, [torch.zeros_like(x) for x in tensors], 0)
+
+
+@paths
+@pytest.mark.parametrize(("method", "evaluations"), [("pece", 20), ("euler", 10)])
+def test_last_path_reports_the_work(native, method, evaluations):
+    solve(decay, [0, 1], [1.0], 0.5, 0.1, method=method, native=native)
+    path = fdefast.last_path()
+    assert (path.steps, path.rejected, path.evaluations) == (10, 0, evaluations)
 
 
 @paths

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch_internals import direct_apply
+from .cotangents import Gradients, for_each_cotangent
 from .native import empty, launch
 from .program import Program, Wanted
 from .scheme import (
@@ -74,22 +75,26 @@ class _Solve(torch.autograd.Function):
             return (None,) * len(needed)
         refuse_second_derivative()
         tape, inputs, pool = ctx.saved_tensors
-        made = launch(
-            "fixed_step_adjoint",
-            tape,
-            inputs=inputs,
-            tape=tape,
-            states_gradient=gradient.contiguous(),
-            gradient_count=len(pool),
-            **ctx.shared,
-            **ctx.executable.backward.arguments(pool),
-        )
-        return (
-            None,
-            *initial_gradients(made["totals"], ctx.shape, needed[1:4]),
-            made["inputs_gradient"].view(ctx.shape[0], *inputs.shape[1:]) if needed[4] else None,
-            *ctx.executable.gradients(made, tape.dtype),
-        )
+        arguments = ctx.shared | ctx.executable.backward.arguments(pool)
+
+        def adjoint(states_gradient: torch.Tensor) -> Gradients:
+            made = launch(
+                "fixed_step_adjoint",
+                tape,
+                inputs=inputs,
+                tape=tape,
+                states_gradient=states_gradient,
+                gradient_count=len(pool),
+                **arguments,
+            )
+            batch = ctx.shape[0]
+            return (
+                *initial_gradients(made["totals"], ctx.shape, needed[1:4]),
+                made["inputs_gradient"].view(batch, *inputs.shape[1:]) if needed[4] else None,
+                *ctx.executable.gradients(made, tape.dtype),
+            )
+
+        return None, *for_each_cotangent(adjoint, gradient)
 
 
 _solve = direct_apply(_Solve)

@@ -5,12 +5,14 @@ backward, so memory is linear in the steps. Each node takes the last one's resul
 used it, which makes autograd run them all, and in order.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._torch_internals import after_backward_pass, backward_pass_id, direct_apply
 from . import native
+from .cotangents import Cotangents, split
 from .scheme import (
     Steps,
     initial_gradients,
@@ -28,16 +30,35 @@ class _Shared:
         self.dtype, self.device, self.shape = y0.dtype, y0.device, y0.shape
         self.keeps_values = alpha.requires_grad
         self.forward: dict[str, Any] = dict(self.arguments)
-        self._passes: dict[int, dict[str, Any]] = {}
+        self._passes: dict[int, _Pass] = {}
 
-    def backward(self) -> dict[str, Any]:
-        """The arguments of the backward pass that is running, which may start at any node."""
+    def backward(self) -> "_Pass":
+        """The backward pass that is running, which may start at any node."""
         task = backward_pass_id()
         if task not in self._passes:
             refuse_second_derivative()
-            self._passes[task] = dict(self.arguments)
+            self._passes[task] = _Pass(self.arguments)
             after_backward_pass(lambda: self._passes.__delitem__(task))
         return self._passes[task]
+
+
+class _Pass:
+    """The arguments of a backward pass: one set, or one for each of a batch of cotangents."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._common, self.adjoints = arguments, [dict(arguments)]
+        self.batch: Cotangents | None = None
+
+    def members(self, cotangent: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
+        """What each of the adjoints gets of a cotangent."""
+        if cotangent is None:
+            return [None] * len(self.adjoints)
+        cotangents = split(cotangent)
+        if cotangents.places is None:
+            return cotangents.members * len(self.adjoints)
+        self.batch = cotangents
+        self.adjoints += [dict(self._common) for _ in cotangents.members[len(self.adjoints) :]]
+        return cotangents.members
 
 
 class _Advance(torch.autograd.Function):
@@ -59,23 +80,24 @@ class _Advance(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         shared, evaluation = ctx.step
-        arguments = shared.backward()
-        if gradient is None:
-            f_gradient = torch.empty(shared.shape, dtype=shared.dtype, device=shared.device)
-        else:
-            gradient = gradient.contiguous()
-            f_gradient = torch.empty_like(gradient)
-        if shared.keeps_values:
-            (arguments["f"],) = ctx.saved_tensors
-        arguments["point_gradient"], arguments["f_gradient"] = gradient, f_gradient
-        arguments["evaluation"] = evaluation
-        if made := native.run("scheme_step_adjoint", shared.dtype, shared.device, arguments):
-            arguments |= native.fixed(made)
-        arguments["f_gradient"] = None  # or autograd would copy it
-        if evaluation > 0:
-            return None, f_gradient, None
-        initial = initial_gradients(made["totals"], shared.shape, ctx.needs_input_grad[2:])
-        return None, f_gradient, *initial
+        running = shared.backward()
+        f = ctx.saved_tensors[0] if shared.keeps_values else None
+        results = []
+        for member, arguments in zip(running.members(gradient), running.adjoints, strict=True):
+            if member is None:
+                f_gradient = torch.empty(shared.shape, dtype=shared.dtype, device=shared.device)
+            else:
+                f_gradient = torch.empty_like(member)
+            arguments["point_gradient"], arguments["f_gradient"] = member, f_gradient
+            arguments["f"], arguments["evaluation"] = f, evaluation
+            if made := native.run("scheme_step_adjoint", shared.dtype, shared.device, arguments):
+                arguments |= native.fixed(made)
+            arguments["f_gradient"] = None  # or autograd would copy it
+            before: list[torch.Tensor | None] = [None]
+            if evaluation == 0:
+                before = initial_gradients(made["totals"], shared.shape, ctx.needs_input_grad[2:])
+            results.append((None, f_gradient, *before))
+        return results[0] if running.batch is None else tuple(running.batch.joined(results))
 
 
 class _Finish(torch.autograd.Function):
@@ -89,8 +111,10 @@ class _Finish(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        by_step = gradient.transpose(0, 1).contiguous()
-        ctx.shared.backward().update(native.fixed({"states_gradient": by_step}))
+        running = ctx.shared.backward()
+        by_step = running.members(gradient.transpose(0, 1))
+        for member, arguments in zip(by_step, running.adjoints, strict=True):
+            arguments |= native.fixed({"states_gradient": member})
         return None, gradient[:, 0], None
 
 

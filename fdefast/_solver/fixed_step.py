@@ -18,7 +18,7 @@ from .._kernels.stepper import Stepper
 from .._recording import Recorder
 from .._torch_internals import is_transformed
 from .grid import inputs_on_grid
-from .path import note_path
+from .path import note_path, note_work
 from .problem import Problem
 from .stability import check_states, first_weight, not_finite
 from .torch_stepper import TorchStepper
@@ -47,6 +47,7 @@ def states_on_grid(
     note_path(refusal, native)
     with progress_bar(steps.count, "step") if progress else contextlib.nullcontext() as report:
         states, alarms = run.call_f(stepper, report) if refusal else run.compiled(report)
+    note_work(steps.count, 0, steps.count * steps.stages)
     check_states(problem, steps, run.inputs, states, alarms)
     return states
 
