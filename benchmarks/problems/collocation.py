@@ -177,7 +177,8 @@ def _solve_stages(jacobian, weights, sources) -> np.ndarray:
     units = np.tile(weights[:, -1].sum(-1), STAGES)[:, None]
     coupling = np.einsum("mij,jmn->minj", jacobian, weights).reshape(len(units), -1)
     matrix = np.eye(len(units)) - units * coupling / units.T
-    scaled = np.linalg.solve(matrix, units * sources.reshape(len(units), -1))
+    rows = np.abs(matrix).max(1, keepdims=True)  # or a stiff row would swamp the others' digits
+    scaled = np.linalg.solve(matrix / rows, units * sources.reshape(len(units), -1) / rows)
     return (scaled / units).reshape(sources.shape)
 
 

@@ -1,4 +1,4 @@
-"""Solutions of D^alpha y = forcing - k y, for alpha <= 1 and k >= 0, by Laplace inversion.
+"""Solutions of D^alpha y = forcing - k y, for alpha <= 1 and k > 0, by Laplace inversion.
 
 The contour is from Trefethen, Weideman and Schmelzer, "Talbot quadratures and rational
 approximations", BIT 46 (2006). Arguments are (directions, times, terms), with complex steps.
@@ -27,12 +27,12 @@ def response(power: int, lag, alpha, k, level: int) -> np.ndarray:
     def invert(transform):
         return begun * t[..., 0] ** (power - 1) * (transform @ weights).real
 
-    change = (
-        invert(transfer * z / t) * lag.imag
-        - invert(transfer**2) * k.imag
-        - invert(transfer**2 * s_alpha * (np.log(z) - np.log(t))) * alpha.imag
-    )
-    return invert(transfer) + 1j * change
+    by_order = -invert(transfer**2 * s_alpha * (np.log(z) - np.log(t))) * alpha.imag
+    if np.all(order == 1):  # the contour's rounding would hide what has decayed exponentially
+        step = -np.expm1(-k * (begun * lag)) / k
+        return (step if power == 1 else (begun * lag - step) / k) + 1j * by_order
+    by_lag, by_rate = invert(transfer * z / t) * lag.imag, -invert(transfer**2) * k.imag
+    return invert(transfer) + 1j * (by_order + by_lag + by_rate)
 
 
 def relaxation(t, p, level: int) -> np.ndarray:

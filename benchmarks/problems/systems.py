@@ -150,7 +150,7 @@ def network(d: Draw) -> Equation:
     activation = d.pick("tanh", "relu")
     last = d.pick(1, 1, 1, 1, d.log(1e-9, 1e-2), 0)
     tensors = {
-        "y0": d.normal(d.pick(1, 1, 2), dim) * d.pick(1, 1, 1, d.log(1e-9, 1e-2), 0),
+        "y0": d.normal(d.pick(1, 1, 1, 2, 3, 9), dim) * d.pick(1, 1, 1, d.log(1e-9, 1e-2), 0),
         "alpha": d.orders(dim, 0.3, 1.5),
         "W1": d.normal(width, dim) / dim**0.5,
         "b1": d.normal(width) / 2,
