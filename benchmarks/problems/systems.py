@@ -86,7 +86,7 @@ def stiff(d: Draw) -> Equation:
     tensors = {"y0": d.uniform(0.2, 1.5, 1, dim), "alpha": d.orders(dim, high=1)}
     equation = _in_units(d, text, g, tensors | {"k": k, "a": d.uniform(0.5, 2)}, d.log(1, 10))
     # These gradients come from y's lag of 1 / k behind its target, which rounding must not hide.
-    hidden = ["k", "alpha"] if k * d.finest > 1 else []
+    hidden = ["k", "alpha"] if k * d.finest > 0.02 else []
     return dataclasses.replace(equation, fixed=[*equation.fixed, *hidden])
 
 
@@ -116,7 +116,8 @@ def nonlinear(d: Draw) -> Equation:
         ("van der Pol", van_der_pol, d.uniform(-2, 2, 1, 2), 1),
         ("SIR", epidemic, np.array([[1, d.log(1e-6, 0.1), 0]]), 1),
     )
-    alpha = d.orders(y0.shape[1], 0.3, highest_order)
+    # At low orders the Brusselator ignites within the rounding of time.
+    alpha = d.orders(y0.shape[1], 0.7 if g is brusselator else 0.3, highest_order)
     tensors = {"y0": y0, "alpha": alpha, "a": d.uniform(0.5, 1.5), "b": d.uniform(1, 3)}
     return _in_units(d, text, g, tensors, d.log(2, 15))
 
@@ -215,7 +216,7 @@ def equilibrium(d: Draw) -> Equation:
     """At rest or nearly so, where the values say nothing of how the gradients move."""
     size, stable = d.size(), d.chance(0.7)
     alpha = d.order(high=1.8 if stable else 1)
-    offset = d.pick(0, 0, 0.01 * d.normal()) if stable else 0
+    offset = d.pick(0, 0, d.sign() * d.uniform(0.03, 0.1)) if stable else 0
     tensors = {
         "y0": size * (1 + offset) * stable,
         "alpha": alpha,
