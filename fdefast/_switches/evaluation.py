@@ -27,10 +27,22 @@ def _erf(x: Floats) -> Floats:
     return torch.from_numpy(np.array(x)).erf().numpy()
 
 
+def _mittag_leffler(derivative: int | None, *operands: Floats) -> Floats:
+    """E(z, alpha, beta), or its derivative in one of them."""
+    tensors = (torch.from_numpy(np.array(x)) for x in operands)
+    made = torch.ops.fdefast.mittag_leffler(*tensors, derivative is not None)
+    return (made if derivative is None else made[derivative]).numpy()
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in ("add", "subtract", "multiply", "divide", "power", "abs")},
     **{op: getattr(np, op) for op in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos")},
-    **{op: getattr(np, op) for op in ("tanh", *ROUNDINGS)},
+    **{op: getattr(np, op) for op in ("tanh", "log2", "log10", *ROUNDINGS)},
+    "mittag_leffler": functools.partial(_mittag_leffler, None),
+    "mittag_leffler_by_z": functools.partial(_mittag_leffler, 0),
+    "mittag_leffler_by_alpha": functools.partial(_mittag_leffler, 1),
+    "mittag_leffler_by_beta": functools.partial(_mittag_leffler, 2),
+    "single": lambda a: a.astype(np.float32).astype(float),
     "less": lambda a, b: (a < b).astype(float),
     "less_equal": lambda a, b: (a <= b).astype(float),
     "equal": lambda a, b: (a == b).astype(float),

@@ -16,16 +16,18 @@ from .evaluation import FUNCTIONS, Floats, Points, gather, routing, times_matrix
 
 _ERROR = 8 * np.finfo(float).eps  # relative, between the machine's functions and NumPy's
 _OUTWARD = np.array([-1.0, 1.0]).reshape(2, 1, 1)
+_LOGARITHMS = ("log", "log1p", "log2", "log10")
+_SAMPLES = 17  # of an op that has no rule
 # The inexact ops, with the range that they keep to.
 _RANGES = {
     **dict.fromkeys(("sin", "cos", "tanh", "erf"), (-1, 1)),
-    **dict.fromkeys(("log", "log1p", "power"), (-np.inf, np.inf)),
+    **dict.fromkeys((*_LOGARITHMS, "power", "mittag_leffler"), (-np.inf, np.inf)),
     **dict.fromkeys(("expm1", "elu"), (-1, np.inf)),
     "exp": (0, np.inf),
     "sigmoid": (0, 1),
 }
 _INCREASING = frozenset(
-    {"add", "detach", "floor", "sqrt", "exp", "expm1", "log", "log1p"}
+    {"add", "detach", "floor", "sqrt", "exp", "expm1", "single", *_LOGARITHMS}
     | {"erf", "relu", "tanh", "sigmoid", "elu"}
 )
 
@@ -67,9 +69,11 @@ class Intervals(Points):
             result = FUNCTIONS[op](*operands)
         elif op == "multiply" and value.operands[0] is value.operands[1]:
             result = _abs(operands[0]) ** 2
-        else:
+        elif op in _RULES:
             result = _RULES[op](*map(bounds, operands))
-        if op in ("sqrt", "log", "log1p"):  # partly outside the domain
+        else:
+            result = _sampled(op, *map(bounds, operands))
+        if op == "sqrt" or op in _LOGARITHMS:  # partly outside the domain
             result = np.where(np.isnan(bounds(result)[0]), np.nan, result)
         if op not in _RANGES:
             return result
@@ -89,6 +93,12 @@ def _hull(*candidates: Floats) -> Floats:
 def _corners(op: str, *operands: Floats) -> Floats:
     """For an op that is monotone in each operand."""
     return _hull(*itertools.starmap(FUNCTIONS[op], itertools.product(*operands)))
+
+
+def _sampled(op: str, *operands: Floats) -> Floats:
+    """For a smooth op with no rule: its samples, widened by their largest second difference."""
+    samples = FUNCTIONS[op](*(np.linspace(x[0], x[1], _SAMPLES) for x in operands))
+    return _hull(*samples) + _OUTWARD * abs(np.diff(samples, 2, axis=0)).max(0)
 
 
 def _holds_zero(a: Floats) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Functions of time within a graph, their slopes, and the conditions that they decide."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,6 +49,8 @@ class TimeDerivatives:
 
 def _times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
     """As `times_slope`, but also for the ops that only derivatives have."""
+    if y.op.startswith("mittag_leffler_by_"):  # unknown, so a search goes by values alone
+        return graph.apply("multiply", g, math.nan)
     if not y.op.endswith("_slope"):
         return times_slope(graph, y, which, g)
     do, (a, b) = graph.apply, y.operands
@@ -155,7 +158,7 @@ def degrees(values: Sequence[Value]) -> dict[Value, int]:
                 found[value] = 2 if given[1] else given[0]
             case "add" | "subtract" | "remainder" | "where" | "abs" | "relu" | "detach":
                 found[value] = highest
-            case "gather" | "linear" | "time" | "inputs":
+            case "gather" | "linear" | "time" | "inputs" | "single":
                 found[value] = highest
             case _:
                 found[value] = 2 if highest else 0

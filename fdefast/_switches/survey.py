@@ -1,0 +1,110 @@
+"""The traits of a called f, from one call. Whatever cannot be ruled out is taken to hold."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._recording.kinds import Kind
+from .._recording.trace import _UNHELD, _holders
+from .._recording.translate import _MOVES
+from .._torch_internals import (
+    is_inside_torch_func,
+    next_sequence_number,
+    sequence_number,
+)
+from .analysis import Traits
+from .watch import Function, Watch, tensors_in
+
+_DIVISIONS = frozenset({"div", "divide", "true_divide", "truediv", "itruediv"})
+_POLYNOMIAL = frozenset(
+    {name.strip("_") for name in _MOVES}
+    | {"setitem", "to", "type", "type_as", "float", "double", "cpu", "cuda", "detach", "data"}
+    | {"add", "radd", "iadd", "sub", "subtract", "rsub", "isub", "neg", "negative", "sum", "mean"}
+    | {"mul", "multiply", "rmul", "imul", "square", "addcmul", "lerp", "cumsum", "diff", "pad"}
+    | {"matmul", "rmatmul", "mm", "bmm", "mv", "dot", "addmm", "linear", "einsum", "cross"}
+    | {"conv1d", "conv2d", "conv3d", "fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", "real", "imag"}
+    | {"dropout", "requires_grad"}
+)
+_SMOOTH_LAYERS = frozenset(
+    {"tanh", "sigmoid", "erf", "gelu", "silu", "softplus", "mish", "layer_norm", "group_norm"}
+)
+_KINKED_LAYERS = frozenset(
+    {"relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "hardtanh"}
+    | {"clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum"}
+)
+_OTHER_SMOOTH = _DIVISIONS | frozenset(
+    {"rdiv", "rtruediv", "reciprocal", "pow", "rpow", "ipow", "sqrt", "rsqrt", "exp", "expm1"}
+    | {"log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "atan", "softmax"}
+)
+_NO_PLACES = np.zeros(0, np.int64)
+
+
+def survey(f: Callable[..., Any], arguments: list[Tensor]) -> tuple[Any, Traits]:
+    """f(*arguments), and its traits."""
+    mode = _Survey(arguments)
+    value = mode.call(f, arguments)
+    if mode.is_opaque(value):
+        return value, Traits(True, False, True, True, True, _NO_PLACES)
+    reads_time = mode.reads_time or id(value) in mode.of_time
+    switches = bool(mode.calls[0])
+    narrow = mode.has_narrow_features or switches
+    return value, Traits(
+        reads_time, False, mode.has_kinks or switches, switches, narrow, _NO_PLACES
+    )
+
+
+class _Survey(Watch):
+    def __init__(self, arguments: list[Tensor]) -> None:
+        super().__init__()
+        self.reads_time = self.has_kinks = self.has_narrow_features = self._hides = False
+        self.of_time = {id(x) for x in (arguments[0], *arguments[2:])}
+        self._made = {id(x): x for x in arguments}
+        self._foreign: dict[int, Tensor] = {}  # those that no function seen here has made
+        self._first_node = next_sequence_number()
+        self._grad_enabled = torch.is_grad_enabled()
+
+    def is_opaque(self, value: Any) -> bool:
+        """Whether f may branch on values, or has run code that torch functions do not show.
+
+        Such code leaves tensors that come from nowhere. Unlike f's parameters and constants,
+        nobody holds them after the call, or their autograd nodes are new.
+        """
+        if self._hides or id(value) not in self._made:
+            return True
+        nodes = [x.grad_fn for x in self._foreign.values() if x.grad_fn]
+        is_new = any(sequence_number(node) >= self._first_node for node in nodes)
+        foreign = list(self._foreign.values())
+        self._foreign.clear()
+        return is_new or _UNHELD in _holders(foreign)
+
+    def _run(self, func: Any, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in((*args[function.reads], *kwargs.values()))
+        self._foreign.update({id(x): x for x in tensors if id(x) not in self._made})
+        reads_time = not self.of_time.isdisjoint(map(id, tensors))
+        reads_state = not self._of_state.keys().isdisjoint(map(id, tensors))
+        self.reads_time |= reads_time
+        if reads_state:
+            self._classify(function.name, args)
+        result = super()._run(func, function, args, kwargs)
+        made = tensors_in(args[:1] if result is None else [result])
+        self._made.update({id(x): x for x in made if id(x) not in self._foreign})
+        self._hides |= (
+            # A value leaves torch. Whatever f does with t comes after it has read t.
+            (not made and (reads_state or self.reads_time))
+            or function.kind is Kind.BLANK  # for an extension to fill
+            or torch.is_grad_enabled() != self._grad_enabled  # as in a custom Function
+            or is_inside_torch_func()
+        )
+        return result
+
+    def _classify(self, name: str, args: Any) -> None:
+        """A function of the state."""
+        second = args[1] if len(args) > 1 else None
+        scales = name in _DIVISIONS and second is not None and id(second) not in self._of_state
+        is_power = name == "pow" and isinstance(second, int | float) and second in range(9)
+        if not (scales or is_power or name in _POLYNOMIAL or name in _SMOOTH_LAYERS):
+            self.has_kinks |= name not in _OTHER_SMOOTH
+            self.has_narrow_features |= name not in _KINKED_LAYERS
