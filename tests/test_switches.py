@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import fdefast
 from fdefast._recording import Recorder
 from fdefast._switches import find_switches, moving, switch_gradients, traits
 
@@ -353,3 +354,55 @@ def test_only_jumps_that_read_learnt_numbers_move():
     found = case.find()
     assert found.times.tolist() == [1, 2, P]
     assert moving(case.graph, found, mask, False).tolist() == [False, False, True]
+
+
+def random_signal(random, depth):
+    if depth == 0:
+        a, b = random.uniform(-1, 1, 2).tolist()
+        return lambda t: a * t + 3 * b
+    f, g = random_signal(random, depth - 1), random_signal(random, depth - 1)
+    forms = [
+        lambda t: f(t) + g(t),
+        lambda t: f(t) * g(t),
+        lambda t: f(t) / (g(t) ** 2 + 0.1),
+        lambda t: (3 * f(t)).sin() - g(t).cos(),
+        lambda t: (-f(t).abs()).exp() - g(t).sigmoid(),
+        lambda t: f(t).tanh() + g(t).erf(),
+        lambda t: f(t) % 1.7 - g(t).floor(),
+        lambda t: torch.where(f(t) > 0, g(t), f(t) + 1),
+        lambda t: torch.nn.functional.elu(f(t)) - g(t).relu() ** 1.5,
+        lambda t: (f(t).abs() + 0.01).log() + g(t).abs().sqrt(),
+    ]
+    return forms[random.integers(len(forms))]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_condition_changes_only_where_a_jump_was_found(seed):
+    signal = random_signal(np.random.default_rng(seed), 3)
+    found = Case(lambda t, y: (signal(t) > 0.1) * y).find()
+    t = torch.linspace(1e-9, 10 - 1e-9, 50_001, dtype=DOUBLE)
+    changes = (signal(t) > 0.1).diff().numpy()
+    assert np.diff(np.searchsorted(found.times[found.jumps], t.numpy()))[changes].all()
+
+
+@pytest.mark.parametrize(
+    "signal",
+    [
+        lambda t: (100 * t).sin() > 0.999999,
+        lambda t: (100 * t).cos() ** 1000 > 0.5,
+        lambda t: (30 * t).sin().exp().erf() > 0.9,
+    ],
+)
+def test_the_machine_is_on_the_old_side_before_and_on_the_new_side_after(signal):
+    found = Case(lambda t, y: signal(t) * y).find()
+    times = torch.from_numpy(np.concatenate([found.before, found.after]))[:, None]
+    y = fdefast.solve(
+        lambda t, y: signal(0 * t + times) * y,
+        tensor([0, 1]),
+        torch.ones_like(times),
+        alpha=1.0,
+        h=0.25,
+        method="euler",
+        native=True,
+    )
+    assert torch.equal(y[:, -1] > 1, signal(times))

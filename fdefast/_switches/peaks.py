@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels.graph import Indices, Value
+from .._kernels.graph import Value
 from .evaluation import Flags, Floats
-from .roots import NO_CHANGES, Changes, Search
+from .roots import NO_CHANGES, Changes, Region, Search
 from .signals import Condition, Signals, TimeDerivatives, degrees
 
 _WIDEST = 1 / 20  # of the span. A step's nodes are closer than this, so they see wider features.
 _DROP = 3.0  # in the logarithm of its height, from a feature's middle to its edge
 # Distances at which to look for the drop. One would not do, since the next pulse may lie there.
 _PROBES = _WIDEST / 2 * np.array([1, 0.62, 0.38, 0.15, 0.06, 0.01])
-_CELLS = 160  # of the span, on which to rule out features cheaply
+_SUBCELLS = (1, 4, 16)  # bounds tighten as a cell is cut finer, which is cheaper than a search
 # The factor that makes the argument of a sigmoid equal _DROP where it has all but levelled off.
 _FRONTS = {"tanh": 1.0, "sigmoid": 0.5, "erf": 1.5, "exp": 0.5}
 
@@ -65,24 +65,39 @@ def features_of(derivatives: TimeDerivatives, on_time_alone: dict[Value, Flags])
 
 
 def find_peaks(search: Search, feature: Feature) -> list[Changes]:
-    slots = _steep_slots(search, feature)
+    region = _steep_region(search, feature)
+    slots = np.intersect1d(feature.middles[0].slots, region.flags.nonzero()[2])
     if not len(slots):
         return [NO_CHANGES]
-    found = [search.changes(middle, slots) for middle in feature.middles]
+    found = [search.changes(middle, slots, region) for middle in feature.middles]
     return [changes.select(_is_narrow(search, feature, changes)) for changes in found]
 
 
-def _steep_slots(search: Search, feature: Feature) -> Indices:
-    """Those whose height may change fast enough. An ordinary network of t has none."""
+def _steep_region(search: Search, feature: Feature) -> Region:
+    """The cells round which the height may drop enough. An ordinary network has none."""
     numbers, middle = search.numbers, feature.middles[0]
-    cuts = np.linspace(numbers.t0, search.end, _CELLS + 1)
-    if middle.reads_inputs:
-        cuts = np.union1d(cuts, numbers.t0 + numbers.knots)
-    rows = np.arange(search.batch if middle.differs_by_row(numbers) else 1)
-    ends = np.tile([cuts[:-1], cuts[1:]], len(rows))
-    low, high = feature.height.over(numbers, ends, rows.repeat(len(cuts) - 1), None)[0]
-    is_steep = ~(high - low < _DROP / (_PROBES[0] * _CELLS + 1))
-    return middle.slots[is_steep.any(0)[middle.slots]]
+    cuts = np.linspace(numbers.t0, search.end, round(2 / _WIDEST) + 1)
+    knots = numbers.t0 + numbers.knots[1:-1] if middle.reads_inputs else cuts[:0]
+    cuts = np.union1d(cuts, knots)
+    cells = np.arange(len(cuts) - 1)
+    is_knot = np.isin(cuts, knots)
+    around = np.array([cells - ~is_knot[:-1], cells, cells + ~is_knot[1:]]).clip(0, cells[-1])
+    shape = (
+        search.batch if middle.differs_by_row(numbers) else 1,
+        len(cells),
+        feature.height.width,
+    )
+    low, high, is_steep = np.empty(shape), np.empty(shape), np.ones(shape, bool)
+    for count in _SUBCELLS:
+        row, cell = np.nonzero(is_steep.any(2))
+        if len(row):
+            inner = np.linspace(cuts[cell], cuts[cell + 1], count + 1)
+            ends = np.array([inner[:-1].ravel(), inner[1:].ravel()])
+            bounds = feature.height.over(numbers, ends, np.tile(row, count), None)
+            lows, highs = bounds.reshape(2, count, len(row), -1)
+            low[row, cell], high[row, cell] = lows.min(0), highs.max(0)
+            is_steep = ~(high[:, around].max(1) - low[:, around].min(1) <= _DROP)
+    return Region(cuts, is_steep)
 
 
 def _is_narrow(search: Search, feature: Feature, changes: Changes) -> Flags:

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._kernels.graph import Indices, Value
 from .evaluation import Flags, Floats, Numbers, parts
-from .signals import Condition
+from .signals import Condition, Signals
 
 MOST_PIECES = 10_000_000
 _EPS = np.finfo(float).eps
@@ -55,6 +55,17 @@ class Pieces(NamedTuple):
         return Pieces(self.ends[:, which], self.rows[which], self.slots[which])
 
 
+class Region(NamedTuple):
+    """The cells to search."""
+
+    cuts: Floats  # they include the knots
+    flags: Flags  # (1 or batch, cells, slots)
+
+    def holds(self, pieces: Pieces) -> Flags:
+        cells = np.searchsorted(self.cuts[1:-1], pieces.ends.mean(0))
+        return self.flags[pieces.rows % len(self.flags), cells, pieces.slots]
+
+
 class _Crossings(NamedTuple):
     """On the upper side of each, the outcome has reached its step, and the margin its level."""
 
@@ -81,10 +92,13 @@ class Search:
         self.found: dict[Value, Changes] = {}
         self._finest = self.span * _EPS**2  # floats are needlessly dense round zero
 
-    def changes(self, condition: Condition, slots: Indices) -> Changes:
+    def changes(
+        self, condition: Condition, slots: Indices, region: Region | None = None
+    ) -> Changes:
         """Of these slots, strictly between t0 and the end."""
         by_row = condition.differs_by_row(self.numbers)
-        brackets, outcomes, margins = self._brackets(condition, slots, self.batch if by_row else 1)
+        rows = self.batch if by_row else 1
+        brackets, outcomes, margins = self._brackets(condition, slots, rows, region)
         if not len(brackets.rows):
             return NO_CHANGES
         if condition.rounds:
@@ -98,23 +112,24 @@ class Search:
         for part in parts(len(rises), 4 * len(_BLUR_STEPS)):
             crossing = _Crossings(brackets.select(part), steps[part], levels[part], rises[part])
             times[:, part] = self._locate(condition, crossing, margins[:, part] - levels[part])
-        rows = brackets.rows if by_row else brackets.rows - 1
-        return Changes(times[0], times[1], times[2], rows, brackets.slots)
+        owners = brackets.rows if by_row else brackets.rows - 1
+        return Changes(times[0], times[1], times[2], owners, brackets.slots)
 
     def _spacing(self, times: Floats) -> Floats:
         return np.maximum(np.spacing(abs(times)), self._finest)
 
     def _brackets(
-        self, condition: Condition, slots: Indices, rows: int
+        self, condition: Condition, slots: Indices, rows: int, region: Region | None
     ) -> tuple[Pieces, Floats, Floats]:
         """Monotone pieces whose ends differ, with the outcomes and the margins at those ends."""
         signals = condition.signals
         inner = [(x, self.found[x]) for x in signals.values if x in self.found]
         inner = [(x, changes) for x, changes in inner if x is not condition.value]
-        by_slot = not condition.is_affine or (
-            signals.width > 1 and any(x in signals.narrow for x, _ in inner)
-        )
-        times, lanes = self._cuts(condition, inner, rows, slots if by_slot else None)
+        has_own_cuts = signals.width > 1 and any(x in signals.narrow for x, _ in inner)
+        by_slot = has_own_cuts or region or not condition.is_affine
+        knots = self.numbers.t0 + self.numbers.knots if condition.reads_inputs else np.zeros(0)
+        shared = (region.cuts if region else knots)[1:-1]
+        times, lanes = self._cuts(signals, shared, inner, rows, slots if by_slot else None)
         if not by_slot:  # all slots have the same pieces, and are cheaper together
             at_cuts = signals.at(self.numbers, times, lanes, None)[..., slots]
             differ = abs(at_cuts[0, 1:] - at_cuts[0, :-1]) > 0
@@ -126,6 +141,8 @@ class Search:
         pieces = Pieces(
             times[np.array([first, first + 1])], *np.divmod(lanes[first], signals.width)
         )
+        if region:
+            pieces = pieces.select(region.holds(pieces))
         if not condition.is_affine:
             pieces = self._monotone(condition, pieces)
         at_ends = [signals.at(self.numbers, end, pieces.rows, pieces.slots) for end in pieces.ends]
@@ -135,17 +152,16 @@ class Search:
 
     def _cuts(
         self,
-        condition: Condition,
+        signals: Signals,
+        shared: Floats,
         inner: list[tuple[Value, Changes]],
         rows: int,
         slots: Indices | None,
     ) -> tuple[Floats, Indices]:
         """The ends of the smooth pieces, sorted by lane: a row, or with `slots` a row's slot."""
-        t0, signals = self.numbers.t0, condition.signals
-        limits = np.array([t0, self.end])
-        start, end = shared = limits + self._spacing(limits) * [1, -1]
-        if condition.reads_inputs:
-            shared = np.concatenate([shared[:1], t0 + self.numbers.knots[1:-1], shared[1:]])
+        limits = np.array([self.numbers.t0, self.end])
+        start, end = limits + self._spacing(limits) * [1, -1]
+        shared = np.concatenate([[start], shared, [end]])
         width, every_slot = (1, np.zeros(1, np.int64)) if slots is None else (signals.width, slots)
         every_row = np.arange(rows)[:, None] * width
         every_lane = (every_row + every_slot).ravel()
