@@ -1,7 +1,11 @@
 """Right-hand sides composed at random, and the tensors that they use."""
 
+import operator
+
 import torch
 from problems import F64, learnt, mlp
+
+import fdefast
 
 
 class Parts:
@@ -43,6 +47,14 @@ STEPS = [
     lambda p, t, a, b: torch.where(a > b, a.sigmoid(), p.rows),
     lambda p, t, a, b: (a @ p.A).relu(),
 ]
+ALL_STEPS = [
+    *STEPS,
+    lambda p, t, a, b: a % p.k - b.fmod(0.3),
+    lambda p, t, a, b: a.frac() + (4 * b).round() * t,
+    lambda p, t, a, b: a + torch.where((t % 0.1 < 0.05) ^ (b > p.v), 0.3, -0.1),
+    lambda p, t, a, b: a.clamp(-p.k, p.v) + (b * b + 1).log10(),
+    lambda p, t, a, b: fdefast.mittag_leffler(-a * a, p.k, 1 + b.sigmoid()),
+]
 
 
 def random_function(choose, p, steps=STEPS, longest=11):
@@ -59,3 +71,46 @@ def random_function(choose, p, steps=STEPS, longest=11):
         return values[-1].tanh()
 
     return f
+
+
+_NUMBERS = [0.1, -0.3, 0.7, 2.5, 1000.0, 3, -2, 7, torch.tensor(0.3), torch.tensor(0.7, dtype=F64)]
+_OF_ONE = [
+    *(torch.Tensor.float, torch.Tensor.long, torch.Tensor.int, torch.Tensor.bool, operator.invert),
+    *(torch.neg, torch.abs, torch.sign, torch.floor, torch.round, torch.trunc, torch.frac),
+    *(torch.logical_not, lambda x: x.view(1, -1, 4).sum(2).repeat(1, 4), lambda x: x.roll(1, 1)),
+]
+_OF_TWO = [
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.mod, operator.floordiv),
+    *(operator.lt, operator.ge, operator.eq, operator.and_, operator.or_, operator.xor),
+    *(torch.fmod, torch.maximum, torch.logical_and, torch.clamp_min, torch.heaviside),
+    lambda a, b: torch.where(a > 1, b, 0.1),
+    lambda a, b: a.clone().mul_(b),
+    lambda a, b: a.clone().copy_(b),
+    lambda a, b: a.masked_fill(a < 0, b),
+]
+
+
+def random_mixture(choose, x, length=4):
+    """A function of a row like x, through booleans, integers and float32, that is finite at x."""
+
+    def run(recipe, x):
+        values = [x, x > 0.1, x <= 0.7]
+        for step, operands in recipe:
+            values.append(step(*(values[i] if i >= 0 else _NUMBERS[i] for i in operands)))
+        return values[-1]
+
+    recipe = []
+    while len(recipe) < length:
+        newest = len(recipe) + 2
+        operands = [newest, choose.randint(-len(_NUMBERS), newest)][:: choose.choice([1, 1, -1])]
+        step = choose.choice(_OF_ONE + 2 * _OF_TWO)
+        longer = [*recipe, (step, [newest] if step in _OF_ONE else operands)]
+        try:
+            result = run(longer, x[None])
+        except (RuntimeError, TypeError, AttributeError):  # torch has no such op for these dtypes
+            continue
+        # In the state's own dtype, a sum may differ by rounding.
+        is_open = result.dtype is x.dtype and step is _OF_ONE[-2]
+        if result.shape == (1, len(x)) and (result.double().abs() < 1e9).all() and not is_open:
+            recipe = longer
+    return lambda x: run(recipe, x)

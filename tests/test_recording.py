@@ -1,16 +1,21 @@
 """The compiled loop never gives another answer than calling f would."""
 
+import functools
 import itertools
 import math
 import operator
 import random
+import subprocess
+import sys
+import textwrap
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from problems import F64, assert_all_close, learnt, mlp, solved
-from random_functions import Parts, random_function
+from random_functions import ALL_STEPS, Parts, random_function, random_mixture
 from torch import nn
 
 import fdefast
@@ -72,7 +77,46 @@ def partly_constant(p, t, y):
     return out
 
 
+def given_numbers(p, t, y):
+    out = y * p.k
+    out[:, 0].copy_(0)
+    out[:, 1].copy_(0.1)
+    return out
+
+
+def logic_in_place(p, t, y):
+    on = y > 0
+    on &= t > 0.1
+    on |= y < -0.4
+    on ^= t > 0.2
+    on[:, 0] = y[:, 1].floor()
+    return on.logical_xor_(p.mask).logical_not_() * p.k - y
+
+
+def doses(p, t, y):
+    starts, sizes = y.new_tensor([0.02, 0.1, 0.2]), torch.tensor([3, 10, 1], device=y.device)
+    is_on = (t >= starts) & (t < starts + 0.05)
+    return (sizes * is_on + 2.5 * is_on).sum(1, keepdim=True) * is_on.any(1, keepdim=True) - y
+
+
 COMPILED = {
+    "given numbers": given_numbers,
+    "logic in place": logic_in_place,
+    "doses": doses,
+    "flags filled with 2": lambda p, t, y: torch.full_like(y, 2, dtype=torch.bool) * y,
+    "where between numbers": lambda p, t, y: (
+        torch.where(t < 0.1, 1000.0, 0.0) / 300 + torch.where(y > 0, 0.1, -0.7) - y
+    ),
+    "comparisons as numbers": lambda p, t, y: (
+        8 * (t <= 0.1) - (y > p.k).float() + (y < 0).to(y) + p.k * (t % 0.1 < 0.03) + 0.3 * (y > t)
+    ),
+    "integers": lambda p, t, y: (t // 0.05).long() % 2 - 2 * (t > p.v).all(1, True).int() - y,
+    "heaviside": lambda p, t, y: torch.heaviside(t - 0.125, t.new_tensor(0.3)) - y,
+    "Mittag-Leffler": lambda p, t, y: (
+        fdefast.mittag_leffler(-y * y - t, p.k, 1 + p.v.tanh() / 2)
+        - fdefast.mittag_leffler(-t, alpha=0.6)
+        + fdefast.mittag_leffler(-1.5, 1 + y.tanh() / 2, beta=p.k) * fdefast.mittag_leffler(-p.k, 1)
+    ),
     "module": lambda p, t, y: p.net(y),
     "time input": lambda p, t, y: p.timed(torch.cat([t, y], dim=-1)),
     "expanded time": lambda p, t, y: p.timed(torch.cat((y, t * torch.ones_like(y[:, :1])), 1)),
@@ -145,7 +189,7 @@ COMPILED = {
         y % p.k + t % 0.07 - 2 % (t + 0.3) + y.fmod(-p.k) + y.clone().remainder_(p.v)
     ),
     "whole quotients": lambda p, t, y: (
-        torch.div(y, 0.3, rounding_mode="floor") / 9 + y.div(p.k, rounding_mode="trunc") * y
+        torch.div(y, 0.3, rounding_mode="floor") / 9 + y.div(p.k, rounding_mode="trunc") * t
     ),
     "where method": lambda p, t, y: y.where(y > 0, t),
     "reductions": lambda p, t, y: (
@@ -211,6 +255,21 @@ def detached_then_changed(p, t, y):
     return old
 
 
+def detached_in_place(p, t, y):
+    h = y * p.k
+    column = h[:, :1]
+    return h.detach_() + column
+
+
+def written_through(view):
+    def f(p, t, y):
+        out = y * p.k
+        view(out)[0].mul_(2)
+        return out
+
+    return f
+
+
 def autocast_inside(p, t, y):
     with torch.autocast(y.device.type, torch.bfloat16):
         return F.linear(y.float(), p.A.float())
@@ -241,7 +300,13 @@ CALLED = {
         torch.tensor(1), torch.tensor(1)
     )[:, 1],
     "view as a dtype": lambda p, t, y: y.view(F64) + t,
-    "flags filled with 2": lambda p, t, y: torch.full_like(y, 2, dtype=torch.bool) * y,
+    "written through einsum": written_through(lambda x: torch.einsum("bi->ib", x)),
+    "written through dropout": written_through(lambda x: F.dropout1d(x, training=False)),
+    "detached in place": detached_in_place,
+    "normalized as a whole": lambda p, t, y: F.normalize(y, dim=None),
+    "bits of integers": lambda p, t, y: y * ((6 * (t > 0.1)) & 3),
+    "large integers": lambda p, t, y: y * ((t * 99).long() * 6364136223846793005 % 3),
+    "float32 sum": lambda p, t, y: (0.1 * (y > 0)).sum(1, keepdim=True) - y,
     "vmap": lambda p, t, y: torch.vmap(lambda row: (row * p.k).add_(1))(y),
     "numpy noise": lambda p, t, y: y * torch.from_numpy(np.array([random.random()])).to(y),
     "branch": lambda p, t, y: -y if t[0] < 0.1 else y,
@@ -373,13 +438,13 @@ def test_functions_and_their_slopes_equal_torchs(monkeypatch, device, function, 
         torch.testing.assert_close(slope, exact_slope, rtol=50 * eps, atol=50 * eps)
 
 
-def compiled_values(function, *columns):
+def compiled_values(function, *columns, native=True):
     """function(*columns) from the compiled loop, as one Euler step of 1 from 0."""
 
     def f(t, y, u):
         return function(*u.chunk(len(columns), 1))
 
-    options = {"method": "euler", "u": torch.cat(columns).expand(2, -1), "native": True}
+    options = {"method": "euler", "u": torch.cat(columns).expand(2, -1), "native": native}
     return fdefast.solve(f, [0, 1], torch.zeros_like(columns[0]), 1, **options)[0, 1]
 
 
@@ -398,6 +463,78 @@ def test_remainders_and_quotients_equal_torchs_to_the_bit(monkeypatch, device, f
         assert torch.equal(compiled_values(function, a, b), function(a, b))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_functions_are_whole_where_torchs_are(monkeypatch, dtype):
+    n = torch.arange(-20.0, 21, dtype=dtype)
+    cases = [
+        (torch.log10, torch.tensor([float(f"1e{k}") for k in range(-20, 21)], dtype=dtype)),
+        (torch.log2, 2**n),
+        (torch.exp2, n),
+        (lambda x: 10**x, n.clamp(max=4)),
+        (lambda x: x**1.5, n**2),
+        (lambda x: 49 / x, 49 / (n.abs() + 1)),
+    ]
+    for isa, (function, x) in itertools.product(kernels.instruction_sets(), cases):
+        monkeypatch.setattr(kernels, "instruction_set", lambda isa=isa: isa)
+        assert torch.equal(compiled_values(function, x).floor(), function(x).floor())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, low, high: x.clamp(0, 1) + 2 * x.clip(max=-1) + 4 * x.clamp(1, 1),
+        lambda x, low, high: x.clamp_min(0) + 2 * x.clamp_max(1) + 4 * x.clamp(1, 0),
+        lambda x, low, high: x.clamp_min(low) + 2 * x.clamp_max(high),
+        lambda x, low, high: x.clamp(min=low) + 2 * x.clone().clamp_(max=high),
+        lambda x, low, high: x.clamp(low, high),
+        lambda x, low, high: x.clamp(torch.tensor(0.0)) + 2 * x.clamp(0.0, torch.tensor(1.0)),
+        lambda x, low, high: F.hardtanh(x) + 2 * F.relu6(6 * x) + 4 * F.hardswish(3 * x),
+        lambda x, low, high: F.celu(x, 2.0) + F.normalize(x[..., None], dim=2, eps=1)[..., 0],
+    ],
+)
+def test_slopes_at_bounds_are_those_of_the_running_torch(function):
+    points = learnt(torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1])] * 3).T)
+    results = [compiled_values(function, *points), function(*points[:, None])[0]]
+    assert_all_close(*([x, *torch.autograd.grad(x.sum(), points)] for x in results))
+
+
+@pytest.mark.parametrize("bound", [math.nan, torch.tensor([0.0, math.nan])])
+@pytest.mark.parametrize("side", ["min", "max"])
+def test_a_nan_bound_is_not_ignored(bound, side):
+    with pytest.raises(fdefast.SolverError):
+        solved(lambda t, y: y.clamp(**{side: bound}), torch.ones(2), native=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_mittag_leffler_of_many_arguments_is_the_function_itself(dtype):
+    z, alpha, beta = columns = learnt(torch.rand(3, 601), dtype=dtype)
+
+    def function(z, alpha, beta):
+        varying = fdefast.mittag_leffler(3 - 30 * z, 0.8 + alpha, 2 * beta)
+        return varying + fdefast.mittag_leffler(-z, 0.5)
+
+    results = [compiled_values(function, z, alpha, beta), function(z, alpha, beta)]
+    pairs = [[x, *torch.autograd.grad(x.sum(), columns)] for x in results]
+    assert_all_close(*pairs, 50 * torch.finfo(dtype).eps)
+
+
+def test_an_order_that_leaves_mittag_lefflers_range_is_an_error():
+    with pytest.raises(fdefast.SolverError):
+        solved(lambda t, y: fdefast.mittag_leffler(-y, 9.5 + 9 * t), torch.ones(1), native=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_random_mixtures_of_dtypes_equal_torch_to_the_bit(dtype):
+    x = torch.cat([torch.arange(-30, 30, dtype=F64) / 10, 9 * torch.randn(68, dtype=F64)]).to(dtype)
+    compiled = 0
+    for seed in range(100):
+        function = random_mixture(random.Random(seed), x)
+        ours = compiled_values(function, x, native=None)
+        assert torch.equal(ours, function(x[None])[0].to(dtype)), seed
+        compiled += fdefast.last_path().compiled
+    assert compiled > 50  # the others are rare ops on booleans and integers
+
+
 def recorded(f):
     recorder, y = Recorder(), torch.ones(1, 2)
     recorder.call(f, [torch.zeros(1, 1), y.clone()])
@@ -412,7 +549,7 @@ def recorded(f):
         (lambda t, y: y * (t % 24 < 1), ["remainder", "less"], []),
         (lambda t, y: (t // 2).ceil() * y.relu(), ["floor_divide", "floor"], ["relu"]),
         (lambda t, y: y.sign() + y.abs(), ["less", "less"], ["abs"]),
-        (lambda t, y: F.leaky_relu(y) + t.clamp(max=2), [], ["less", "less"]),
+        (lambda t, y: F.leaky_relu(y) + t.maximum(y), [], ["less"] * 3),
         (lambda t, y: F.leaky_relu(y) * (y > 0), ["less"], []),
         (lambda t, y: y.softmax(1) + F.softplus(y) + F.mish(y), [], []),
         (lambda t, y: F.softplus(y, threshold=1), ["less"], []),
@@ -529,7 +666,7 @@ def remembering():
 
 
 def scripted():
-    with pytest.warns(DeprecationWarning) if torch.__version__ >= "2.10" else torch.enable_grad():
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
         hidden = torch.jit.trace(torch.sin, torch.ones(1))
     return lambda t, y: 2 * hidden(y * t) + t
 
@@ -568,6 +705,124 @@ def python_noise():
 )
 def test_state_and_hidden_code_make_f_be_called(make_f):
     assert_same_as_calling(make_f, torch.ones(2, 3, dtype=F64), [], False)
+
+
+def schedule_in_a_closure():
+    calls = 0
+
+    def f(t, y):
+        nonlocal calls
+        calls += 1
+        return -y if calls < 30 else -2 * y
+
+    return f
+
+
+def schedule_in_a_list():
+    calls = [0]
+
+    def rate():
+        calls[0] += 1
+        return 1.0 + calls[0] // 30
+
+    return lambda t, y: -rate() * y
+
+
+def schedule_in_a_default():
+    def f(t, y, seen=[]):  # noqa: B006
+        seen.append(None)
+        out = -y
+        out[:, 0] = len(seen) // 30
+        return out
+
+    return f
+
+
+class Scheduled(nn.Module):
+    calls = 0
+
+    @property
+    def rate(self):
+        return 1 if self.calls < 30 else 2
+
+    def forward(self, y):
+        self.calls += 1
+        return -self.rate * y
+
+
+def schedule_in_a_module():
+    net = nn.Sequential(nn.Tanh(), Scheduled())
+    return lambda t, y: net(y)
+
+
+def schedule_in_an_iterator():
+    rates = itertools.chain([1] * 30, itertools.repeat(2))
+    return lambda t, y: -next(rates) * y
+
+
+def rare_python_noise():
+    return lambda t, y: -y if random.random() < 0.9 else y
+
+
+@pytest.mark.parametrize(
+    "make_f",
+    [
+        schedule_in_a_closure,
+        schedule_in_a_list,
+        schedule_in_a_default,
+        schedule_in_a_module,
+        schedule_in_an_iterator,
+        rare_python_noise,
+    ],
+)
+def test_an_f_that_changes_only_later_is_called(make_f):
+    y0 = torch.ones(2, 3, dtype=F64)
+    solved(lambda t, y: -y, y0)  # whose recording the first calls repeat
+    assert_same_as_calling(make_f, y0, [], False)
+    assert "Python state" in fdefast.last_path().reason
+
+
+class Counted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.evaluations, self.log, self.totals, self.ticks = 0, [], {"f": 0}, itertools.count()
+
+    def forward(self, t, y):
+        self.evaluations += 1
+        self.totals["f"] += len(y)
+        self.totals["f"] = self.totals["f"] + 1
+        next(self.ticks)
+        return self.log.append(None) or -y
+
+    def report(self):
+        return self.evaluations
+
+
+def test_an_f_that_merely_counts_its_calls_is_compiled():
+    f = Counted()
+    for _ in range(3):
+        solved(f, torch.ones(1), native=True)
+    assert f.report() == len(f.log) < 9
+
+
+def test_a_change_that_the_code_does_not_show_is_an_error():
+    calls = itertools.count()
+    hidden = functools.lru_cache(0)(lambda: next(calls) < 2).__call__  # as state in an extension
+    with pytest.raises(RuntimeError, match="native=False"):
+        solved(lambda t, y: -y if hidden() else y, torch.ones(1))
+
+
+def test_a_failure_of_torch_compile_does_not_stop_f_being_compiled():
+    code = """
+        import torch, fdefast
+        try:
+            torch.compile(lambda x: print(x), fullgraph=True, backend="eager")(torch.ones(1))
+        except Exception:
+            fdefast.solve(lambda t, y: -y, [0, 1], torch.ones(1), 0.7, 0.1, native=True)
+        else:
+            raise AssertionError("torch.compile should have failed")
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)
 
 
 def test_tensors_that_autograd_would_not_reach_get_no_gradient():
@@ -631,6 +886,6 @@ def test_randomly_composed_functions_agree_with_the_plain_call(device, seed):
     choose = random.Random(seed)
     batch = choose.choice([1, 2, 9, 33, 600])
     p = Parts(batch, device)
-    f = random_function(choose, p)
+    f = random_function(choose, p, ALL_STEPS)
     y0 = torch.randn(3, batch, dtype=F64, device=device).T
     assert_same_as_calling(lambda: f, y0, p.tensors, True)

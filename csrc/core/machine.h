@@ -45,6 +45,15 @@ enum class Op : int32_t {
   // Python's % and //
   kRemainder,
   kFloorDivide,
+  kSingle,  // rounds to float
+  kLog2,
+  kLog10,
+  // E_{b,c}(a), then its derivatives in a, b and c. On the CPU only: a GPU kernel that could reach
+  // these would need all the registers, whatever its program.
+  kMittagLeffler,
+  kMittagLefflerByZ,
+  kMittagLefflerByAlpha,
+  kMittagLefflerByBeta,
 };
 
 struct alignas(16) Instruction {
@@ -60,6 +69,10 @@ struct alignas(16) Instruction {
   int32_t lanes;   // kLinear: as in MatrixVector. kOuter: if not 0, it sums lane by lane
   int32_t second_table, second_stride;  // of b's rows in the stash
 };
+
+// Runs one of the Mittag-Leffler ops; in cpu/mittag_leffler_op.cpp.
+template <class T>
+void run_mittag_leffler(const Team& team, const Instruction& in, T* registers);
 
 template <class T>
 struct Machine {
@@ -210,6 +223,18 @@ struct Machine {
       case Op::kFloorDivide:
         return apply(
             [&](V a, V b) { return divide_with_remainder(a, b, in.op == Op::kRemainder); });
+      case Op::kSingle:
+        return apply([](V a) { return math::single(a); });
+      case Op::kLog2:
+        return apply([](V a) { return math::log2(a); });
+      case Op::kLog10:
+        return apply([](V a) { return math::log10(a); });
+      case Op::kMittagLeffler:
+      case Op::kMittagLefflerByZ:
+      case Op::kMittagLefflerByAlpha:
+      case Op::kMittagLefflerByBeta:
+        if constexpr (!Team::kOnGpu) run_mittag_leffler(team, in, registers);
+        return;
     }
   }
 

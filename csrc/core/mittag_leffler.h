@@ -208,6 +208,17 @@ struct Kernel {
         result_re(call.output<double>("re", kOutputs * count)),
         result_im(im ? call.output<double>("im", kOutputs * count) : nullptr) {}
 
+  // For real z, each with its own alpha and beta.
+  Kernel(int64_t count, const double* z, const double* alpha, const double* beta, double* results)
+      : count(count),
+        shared(false),
+        re(z),
+        im(nullptr),
+        alpha(alpha),
+        beta(beta),
+        result_re(results),
+        result_im(nullptr) {}
+
   Geometry geometry(const Limits& limits) const {
     Geometry geometry = spread(count, shared ? 1024 : 128, limits);
     geometry.shared_bytes = shared || !Team::kOnGpu ? sizeof(NodeTable) : 0;

@@ -155,7 +155,13 @@ FDE_DEVICE Scalar<V> sum_lanes(V v) {
 // Whether a comparison of packs holds in some lane.
 template <class Mask>
 FDE_DEVICE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+  return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#else
   return sum_lanes(mask) != 0;
+#endif
 }
 
 // total = total * factor + term, lane by lane, in double; returns the new total, rounded.

@@ -105,6 +105,15 @@ FDE_DEVICE V floor(V x) {
   return select(nearest > x, nearest - 1, nearest);
 }
 
+// Rounded to float.
+template <class V>
+FDE_DEVICE V single(V x) {
+  using Floats = typename VectorOf<float, kLanes<Scalar<V>>>::Aligned;
+  // Without the barrier, GCC may drop a pair of vector conversions.
+  const volatile Floats rounded = __builtin_convertvector(x, Floats);
+  return __builtin_convertvector(rounded, V);
+}
+
 // Exact.
 template <class V>
 FDE_DEVICE V fmod(V x, V y) {
@@ -185,16 +194,49 @@ FDE_DEVICE V log1p(V x) {
   return log(sum) + select((sum > 0) & (sum < 4), (x - (sum - 1)) / sum, V{});
 }
 
+namespace detail {
+
+// A floor or a comparison tells 3 from its neighbours, so log10(1000) and 2^3 must be exact. Lanes
+// that only just miss a whole number above `least` in size are taken from the C library's slower
+// `exact(lane)`.
+template <class V, class F>
+FDE_DEVICE V exact_if_whole(V estimate, Scalar<V> least, F exact) {
+  using T = Scalar<V>;
+  constexpr T kError = 64 * std::numeric_limits<T>::epsilon();  // of pow, up to 1 / epsilon
+  const V miss = abs(estimate - (estimate + Format<T>::kRounder - Format<T>::kRounder));
+  const auto doubtful = (miss > 0) & (miss < kError * abs(estimate)) & (abs(estimate) > least);
+  if (!any(doubtful)) return estimate;
+  return make_pack<T>([&](int i) { return doubtful[i] ? exact(i) : estimate[i]; });
+}
+
+}  // namespace detail
+
+template <class V>
+FDE_DEVICE V log2(V x) {
+  return detail::exact_if_whole(log(x) * Scalar<V>(1.4426950408889634), 0,
+                                [&](int i) { return std::log2(x[i]); });
+}
+
+template <class V>
+FDE_DEVICE V log10(V x) {
+  return detail::exact_if_whole(log(x) * Scalar<V>(0.4342944819032518), 0,
+                                [&](int i) { return std::log10(x[i]); });
+}
+
 template <class V>
 FDE_DEVICE V pow(V base, V exponent) {
   using T = Scalar<V>;
-  const V size =
-      select((exponent == 0) | (abs(base) == 1), splat(T(1)), exp(exponent * log(abs(base))));
-  const V half = exponent * T(0.5);
-  const V of_negative =
-      select(floor(exponent) == exponent, select(floor(half) == half, size, -size),
-             splat(std::numeric_limits<T>::quiet_NaN()));
-  return select(base < 0, of_negative, size);
+  V power = select((exponent == 0) | (abs(base) == 1), splat(T(1)), exp(exponent * log(abs(base))));
+  if (any(base < 0)) {
+    const V half = exponent * T(0.5);
+    const V of_negative =
+        select(floor(exponent) == exponent, select(floor(half) == half, power, -power),
+               splat(std::numeric_limits<T>::quiet_NaN()));
+    power = select(base < 0, of_negative, power);
+  }
+  // Powers close to 1 are common, and those that equal it are exact already.
+  return detail::exact_if_whole(power, T(1.5),
+                                [&](int i) { return std::pow(base[i], exponent[i]); });
 }
 
 namespace detail {

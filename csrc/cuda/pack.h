@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "core/config.h"
 
@@ -58,13 +59,35 @@ using std::erfc;
 using std::exp;
 using std::expm1;
 using std::floor;
-using std::fmod;
 using std::log;
+using std::log10;
 using std::log1p;
+using std::log2;
 using std::pow;
 using std::sin;
 using std::sqrt;
 using std::tanh;
+
+template <class T>
+FDE_DEVICE T single(T x) {
+  return float(x);
+}
+
+// Exact, by long division. CUDA's own makes a kernel that can reach it spill registers.
+template <class T>
+FDE_DEVICE T fmod(T x, T y) {
+  using Limits = std::numeric_limits<T>;
+  constexpr T kBase = 1 / Limits::epsilon();
+  T rest = abs(x);
+  if (!(rest < Limits::infinity() && abs(y) > 0)) return Limits::quiet_NaN();
+  while (rest >= abs(y)) {
+    T step = abs(y);
+    while (rest > step * kBase) step *= kBase;
+    rest = std::fma(-floor(rest / step), step, rest);
+    if (rest < 0) rest += step;
+  }
+  return copysign(rest, x);
+}
 }  // namespace math
 
 }  // namespace fdefast

@@ -16,7 +16,8 @@ _OPS = (
     *("floor", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf"),
     *("relu", "tanh", "sigmoid", "elu"),
     *("relu_slope", "tanh_slope", "sigmoid_slope", "elu_slope"),
-    *("remainder", "floor_divide"),
+    *("remainder", "floor_divide", "single", "log2", "log10"),
+    *("mittag_leffler", "mittag_leffler_by_z", "mittag_leffler_by_alpha", "mittag_leffler_by_beta"),
 )
 _FIELDS = (
     *("op", "out", "a", "b", "c", "size", "uniform", "barrier"),

@@ -19,7 +19,7 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
     do = graph.apply
     a, b = y.operands[0], y.operands[-1]
     match y.op, which:
-        case ("add", _) | ("subtract" | "remainder", 0):
+        case ("add", _) | ("subtract" | "remainder" | "single", 0):
             return g
         case "subtract", 1:
             return do("subtract", 0.0, g)
@@ -50,6 +50,8 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
             return do("multiply", g, do("add", y, 1.0))
         case "log", _:
             return do("divide", g, a)
+        case "log2" | "log10", _:
+            return do("divide", g, do("multiply", a, math.log(2 if y.op == "log2" else 10)))
         case "log1p", _:
             return do("divide", g, do("add", a, 1.0))
         case "sin", _:
@@ -59,6 +61,9 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
         case "erf", _:
             bell = do("exp", do("multiply", a, do("subtract", 0.0, a)))
             return do("multiply", g, do("multiply", bell, 2 / math.sqrt(math.pi)))
+        case "mittag_leffler", _:
+            slope = do(f"mittag_leffler_by_{('z', 'alpha', 'beta')[which]}", *y.operands)
+            return do("where", g, do("multiply", g, slope), 0.0)  # it may overflow where unused
         case "relu" | "tanh" | "sigmoid" | "elu", _:
             return do(f"{y.op}_slope", y, g)
     raise AssertionError(f"no derivative for operand {which} of {y.op}")

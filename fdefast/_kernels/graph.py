@@ -75,6 +75,10 @@ class Graph:
         )
         return other
 
+    @property
+    def needs_cpu(self) -> bool:
+        return any(value.op == "mittag_leffler" for value in self.values)
+
     def add(self, value: Value, key: object = None) -> Value:
         """Append a value, unless one with the same key is there already."""
         if key is not None and self._known.setdefault(key, value) is not value:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._arguments import as_tensor, can_read, cast, extremes
 from .._kernels.mittag_leffler import evaluate, evaluate_array
@@ -37,6 +38,8 @@ def mittag_leffler(
     if isinstance(alpha, float | int) and isinstance(beta, float | int) and _is_plain(z):
         _check_ranges([alpha], [beta])
         return evaluate_array(np.asarray(z), alpha, beta)[()]
+    if has_torch_function_variadic(z, alpha, beta):  # so that `solve` records this as one call
+        return handle_torch_function(mittag_leffler, (z, alpha, beta), z, alpha, beta)
     given = {"z": z, "alpha": alpha, "beta": beta}
     values = {name: _as_tensor(name, value) for name, value in given.items()}
     _check_parameters(values["alpha"], values["beta"])

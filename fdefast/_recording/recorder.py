@@ -1,6 +1,7 @@
 """Decides from two evaluations of f whether the rest can be compiled.
 
 They are the first two of a solve or, in a training loop, the first of this solve and of the last.
+An f that is new is also searched for Python state that would make later calls differ.
 """
 
 import threading
@@ -8,11 +9,15 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
+from .._kernels.graph import Graph
 from .._torch_internals import has_saved_tensor_hooks
+from .dtypes import are_exact
+from .python_state import PythonState, code_of
 from .trace import Signature, Trace, Unsupported, WaryTrace
 from .translate import Translation, translate
 
@@ -20,6 +25,7 @@ _CHANGES = (
     "it changes from call to call, or runs code that torch functions do not show "
     "(TorchScript, torch.compile, torch.func, or torch.Tensor(...) in place of torch.tensor(...))"
 )
+_ROUNDS = "it computes in integers or in float32, and could not be rounded as torch would round it"
 _SCRIPTS = (torch.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
 
 
@@ -30,6 +36,8 @@ class _Witness(NamedTuple):
     numbers: list[float]
     captured: list[weakref.ref[torch.Tensor]]
     translation: Translation
+    code: object
+    counts: bool  # its calls change Python state, which it does not seem to read
 
     def agrees(self, trace: Trace, signature: Signature) -> bool:
         # A tensor that is new in each call, and that no traced call made, may hide t or y.
@@ -38,6 +46,8 @@ class _Witness(NamedTuple):
 
 
 _last = threading.local()
+_stateless: set[tuple[object, Signature]] = set()  # searching these again would only cost time
+_MOST_STATELESS = 1024
 
 
 class Recorder:
@@ -48,20 +58,47 @@ class Recorder:
         self._witness: _Witness | None = None
         self._traces: list[tuple[Trace, Signature]] = []
         self._arrays: list[tuple[torch.Tensor, torch.Tensor]] = []  # and their first values
+        self._code: object = None
+        self._arguments: list[torch.Tensor] = []  # for `confirm`
+        self._counts = self._needs_confirming = False
 
     def call(self, f: Callable[..., object], arguments: list[torch.Tensor]) -> object:
         """f(*arguments). This empties the list, whose tensors nobody else may hold."""
         if self.refusal:
             return f(*arguments)
-        trace = WaryTrace(arguments) if self._traces else Trace(arguments)
-        if self._traces and isinstance(f, _SCRIPTS):  # it may have returned y itself, so far
+        if not self._traces:
+            self._code = code_of(f)
+            if (witness := getattr(_last, "witness", None)) and witness.counts:
+                self._arguments = [x.detach() for x in arguments]
+            return self._traced(Trace(arguments), f, arguments)
+        trace, key = WaryTrace(arguments), (self._code, self._traces[0][1])
+        if isinstance(f, _SCRIPTS):  # it may have returned y itself, so far
             trace.refusal = _CHANGES
+        if key in _stateless:
+            return self._traced(trace, f, arguments)
+        state, self._arguments = PythonState(f), [x.detach() for x in arguments]
+        result = self._traced(trace, f, arguments)
+        changes = state.changes()
+        self._counts, self._needs_confirming = bool(changes), True
+        if not changes:
+            if len(_stateless) >= _MOST_STATELESS:
+                _stateless.clear()
+            _stateless.add(key)
+        elif not self.refusal and state.reads(changes):
+            names = ", ".join(sorted(name.lstrip(".") or "an argument" for name in changes))
+            self.refusal = f"it reads Python state that its calls change ({names})"
+        return result
+
+    def _traced(
+        self, trace: Trace, f: Callable[..., object], arguments: list[torch.Tensor]
+    ) -> object:
         with trace:
             result = f(*arguments)
         arguments.clear()
         if isinstance(result, torch.Tensor):
             try:
-                self._traces.append((trace, trace.signature(result)))
+                trace.note_result(result)
+                self._traces.append((trace, trace.signature()))
             except Unsupported as reason:
                 self.refusal = str(reason)
         return result
@@ -73,8 +110,9 @@ class Recorder:
         ((trace, signature),) = self._traces
         witness, _last.witness = getattr(_last, "witness", None), None
         # A checkpoint's replay must save the same tensors, so it must call f as often.
-        if witness and not has_saved_tensor_hooks() and witness.agrees(trace, signature):
-            self._witness = witness
+        may_repeat = witness and witness.code == self._code and not has_saved_tensor_hooks()
+        if witness and may_repeat and witness.agrees(trace, signature):
+            self._witness, self._needs_confirming = witness, witness.counts
             return False
         # Numpy can change these behind torch's back.
         tensors = trace.captured | {id(x): x for x in trace.constants}
@@ -91,11 +129,13 @@ class Recorder:
             unchanged = all(_equal(*pair) for pair in self._arrays)
             if signature != again or not unchanged or not _same_numbers(trace, second):
                 return _CHANGES
-            translation = translate(signature, len(trace.numbers))
+            translation = translate(signature, len(trace.numbers), second.aliases)
             if isinstance(translation, str):
                 return translation
             captured = [weakref.ref(tensor) for tensor in trace.captured.values()]
-            self._witness = _Witness(signature, trace.numbers, captured, translation)
+            self._witness = _Witness(
+                signature, trace.numbers, captured, translation, self._code, self._counts
+            )
         # Constants that f makes itself cannot be compared with those of an earlier solve.
         if all(id(tensor) in trace.captured for tensor in trace.constants):
             _last.witness = self._witness
@@ -103,13 +143,43 @@ class Recorder:
         tensors = [
             x if x.dtype is dtype and x.device == device else x.to(like) for x in trace.constants
         ]
-        program, unreached, only_compared = self._witness.translation
+        program, unreached, only_compared, unrounded = self._witness.translation
+        if unrounded and not (can_read(like) and are_exact(unrounded, _pool(trace, program.graph))):
+            return _ROUNDS
         for index in unreached:  # an optimiser treats None and zeros differently
             tensors[index] = tensors[index].detach()
         originals = tuple(tensors)
         for index in only_compared:
             tensors[index] = tensors[index].detach()
         return Recorded(program, tuple(tensors), tuple(trace.numbers), originals)
+
+    def confirm(self, f: Callable[..., object]) -> None:
+        """After a compiled solve: raises if one more call of f is not what was compiled.
+
+        Only an f that is new, or that keeps a count, is called. In a training loop the next
+        solve's first call would show a change anyway.
+        """
+        if not self._needs_confirming or has_saved_tensor_hooks():  # as in `needs_second_call`
+            return
+        arguments = [x.detach() for x in self._arguments]
+        self._traced(Trace(arguments), f, arguments)
+        (first, signature), (last, again) = self._traces[0], self._traces[-1]
+        if self.refusal or _calls(signature) != _calls(again) or not _same_numbers(first, last):
+            _last.witness = None
+            raise RuntimeError(
+                "f changed during the solve, which had compiled it from its first calls. "
+                "Pass native=False to have it called at every step."
+            )
+
+
+def _calls(signature: Signature) -> tuple[object, ...]:
+    """Without their strides, which may depend on whether the arguments need gradients."""
+    return *(call[:3] for call in signature.calls), signature.result
+
+
+def _pool(trace: Trace, graph: Graph) -> np.ndarray:
+    tensors = [x.detach().double().numpy(force=True).ravel() for x in trace.constants]
+    return np.concatenate([*tensors, trace.numbers, graph.literals])
 
 
 def _same_numbers(first: Trace, second: Trace) -> bool:

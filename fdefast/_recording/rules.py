@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from .._kernels.graph import Matrix
+from .._operators.mittag_leffler import mittag_leffler
+from .kinds import name_of
 from .symbols import Builder, Symbol
 from .trace import Unsupported
 
@@ -45,15 +47,14 @@ def _primitive(op: str) -> Callable[[Symbol], Symbol]:
     return lambda x: x.apply(op)
 
 
-exp, log, sqrt, tanh, sigmoid = map(_primitive, ("exp", "log", "sqrt", "tanh", "sigmoid"))
+exp, sqrt, tanh, sigmoid = map(_primitive, ("exp", "sqrt", "tanh", "sigmoid"))
 RULES |= {
     op: _primitive(op)
     for op in (
-        *("floor", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf"),
-        *("relu", "tanh", "sigmoid"),
+        *("floor", "abs", "sqrt", "exp", "expm1", "log", "log1p", "log2", "log10"),
+        *("sin", "cos", "erf", "relu", "tanh", "sigmoid"),
     )
 }
-RULES |= {"absolute": RULES["abs"], "expit": sigmoid}
 
 
 @rule("detach", "data")
@@ -66,7 +67,7 @@ def where(condition: Symbol, input: Operand, other: Operand) -> Symbol:
     return condition.apply("where", input, other)
 
 
-@rule("pow", "__pow__", "__ipow__")
+@rule("pow")
 def power(x: Operand, exponent: Operand) -> Symbol:
     if isinstance(exponent, Symbol):
         return exponent.builder.apply("power", x, exponent)
@@ -80,11 +81,44 @@ def power(x: Operand, exponent: Operand) -> Symbol:
     return x.apply("power", exponent)
 
 
-@rule("clamp", "clip")
+@functools.cache
+def _slope_at_a_bound(is_tensor: bool) -> float:
+    """Of clamp, in x. It is 1 up to torch 2.13; then 0 at a number, and 1/2 at a tensor."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros(1, dtype=torch.float32, requires_grad=True)
+        clamped = x.clamp(min=x.detach()) if is_tensor else x.clamp(min=0)
+        return torch.autograd.grad(clamped, x)[0].item()
+
+
+def _limited(x: Symbol, bound: Operand, beyond: Callable[..., Symbol], slope: float) -> Symbol:
+    """`beyond` compares x with the bound. A NaN in either comes through."""
+    if not isinstance(bound, Symbol) and not math.isnan(bound):
+        reached = {operator.lt: operator.le, operator.gt: operator.ge}[beyond]
+        return where((beyond if slope else reached)(x, bound), bound, x)
+    tie = x * slope + _in_rows_of(x, bound) * (1 - slope)
+    return where(beyond(x, bound), bound, where(beyond(bound, x), x, tie))
+
+
+@rule()
 @_continuous
 def clamp(x: Symbol, min: Operand | None = None, max: Operand | None = None) -> Symbol:
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    are_tensors = all(isinstance(bound, Symbol | None) for bound in (min, max))
+    slope = _slope_at_a_bound(are_tensors)
+    clamped = x if min is None else _limited(x, min, operator.lt, slope)
+    clamped = clamped if max is None else _limited(clamped, max, operator.gt, slope)
+    if not isinstance(min, Symbol) or not isinstance(max, Symbol):
+        return clamped
+    # Between equal bounds torch shares nothing, and up to 2.13 the lower one has no gradient.
+    with x.builder.continuous(smooth=True):
+        lower = _in_rows_of(x, min)
+        below = detach(lower) if slope == 1 else lower
+        pinched = where(x < min, below, where(x > max, max, x))
+        return where(lower.apply("equal", max), pinched, clamped)
+
+
+def _in_rows_of(x: Symbol, other: Operand) -> Symbol:
+    """`other`, broadcast with x. Arithmetic on constants alone would belong to no row."""
+    return where(x, other, other)
 
 
 @rule()
@@ -105,17 +139,17 @@ def _signs(x: Symbol) -> Symbol:
         return where(x < 0, -1, 1)
 
 
-@rule("trunc", "fix")
+@rule()
 def trunc(x: Symbol) -> Symbol:
     return _signs(x) * (_signs(x) * x).apply("floor")
 
 
-@rule("remainder", "__mod__", "__imod__")
+@rule()
 def remainder(a: Operand, other: Operand) -> Symbol:
     return _builder_of(a, other).apply("remainder", a, other)
 
 
-@rule("floor_divide", "__floordiv__", "__ifloordiv__")
+@rule()
 def floor_divide(a: Operand, other: Operand) -> Symbol:
     return _builder_of(a, other).apply("floor_divide", a, other)
 
@@ -123,7 +157,7 @@ def floor_divide(a: Operand, other: Operand) -> Symbol:
 @rule()
 def fmod(a: Symbol, other: Operand) -> Symbol:
     if isinstance(other, Symbol):
-        other = where(a, other, other)  # in a's rows, since constants alone have none
+        other = _in_rows_of(a, other)
     size = _signs(other) * other if isinstance(other, Symbol) else abs(other)
     return _signs(a) * remainder(_signs(a) * a, size)
 
@@ -173,7 +207,7 @@ RULES |= {
     "mul": lambda a, other: a * other,
     "neg": operator.neg,
     "__rsub__": lambda a, b: b - a,
-    "__rdiv__": lambda a, b: b / a,
+    "__rdiv__": lambda a, b: 1 / a * b,  # as torch rounds it
     "__rmod__": lambda a, b: remainder(b, a),
     "__rfloordiv__": lambda a, b: floor_divide(b, a),
     "frac": lambda x: x - trunc(x),
@@ -181,9 +215,7 @@ RULES |= {
     "reciprocal": lambda x: 1 / x,
     "square": lambda x: x * x,
     "rsqrt": lambda x: 1 / sqrt(x),
-    "exp2": lambda x: exp(x * math.log(2)),
-    "log2": lambda x: log(x) / math.log(2),
-    "log10": lambda x: log(x) / math.log(10),
+    "exp2": lambda x: power(2, x),
     "tan": lambda x: x.apply("sin") / x.apply("cos"),
     "sinh": lambda x: (x.apply("expm1") - (-x).apply("expm1")) / 2,
     "cosh": lambda x: (exp(x) + exp(-x)) / 2,
@@ -198,27 +230,48 @@ RULES |= {
     "min": _of_two(minimum),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
 }
-# These may give booleans, which the machine holds as 0 and 1.
-LOGIC: dict[str, Callable[..., Symbol]] = {
+COMPARISONS: dict[str, Callable[..., Symbol]] = {
     "lt": operator.lt,
     "le": operator.le,
     "gt": operator.gt,
     "ge": operator.ge,
     "eq": lambda a, b: a.apply("equal", b),
     "ne": lambda a, b: 1 - a.apply("equal", b),
-    "__and__": operator.mul,
-    "__or__": lambda a, b: a + b - a * b,
-    "__invert__": lambda a: 1 - a,
-    "logical_not": lambda a: a.apply("equal", 0),
-    "logical_and": lambda a, b: where(a, where(b, 1, 0), 0),
-    "logical_or": lambda a, b: where(a, 1, where(b, 1, 0)),
 }
-RULES |= LOGIC
+# On booleans, which the machine holds as 0 and 1.
+LOGIC: dict[str, Callable[..., Symbol]] = {
+    "logical_not": lambda a: 1 - a,
+    "logical_and": operator.mul,
+    "logical_or": lambda a, b: where(a, 1, b),
+    "logical_xor": lambda a, b: (a - b) * (a - b),
+    "any": _smooth(lambda a, *axes, **options: total(a, *axes, **options) > 0),
+    "all": _smooth(lambda a, *axes, **options: total(1 - a, *axes, **options) < 1),
+}
+RULES |= COMPARISONS | LOGIC
+RULES[name_of(mittag_leffler)] = lambda z, alpha, beta: _builder_of(z, alpha, beta).apply(
+    "mittag_leffler", z, alpha, beta
+)
 SYNONYMS = {
     "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg",
-    "__rtruediv__": "__rdiv__", "__eq__": "eq", "__ne__": "ne", "sgn": "sign", "mm": "matmul",
-    "bmm": "matmul", "mv": "matmul", "dot": "matmul", "__matmul__": "matmul",
+    "__rtruediv__": "__rdiv__", "__pow__": "pow", "__ipow__": "pow", "__mod__": "remainder",
+    "__imod__": "remainder", "__floordiv__": "floor_divide", "__ifloordiv__": "floor_divide",
+    "absolute": "abs", "expit": "sigmoid", "clip": "clamp", "fix": "trunc", "sgn": "sign",
+    "__eq__": "eq", "__ne__": "ne", "not_equal": "ne", "less": "lt", "less_equal": "le",
+    "greater": "gt", "greater_equal": "ge", "mm": "matmul", "bmm": "matmul", "mv": "matmul",
+    "dot": "matmul", "__matmul__": "matmul",
 }  # fmt: skip
+# What these mean where their result is boolean.
+SYNONYMS_FOR_BOOLEANS = {
+    **{
+        spelling.format(op): f"logical_{op}"
+        for op in ("and", "or", "xor")
+        for spelling in ("__{}__", "__i{}__", "__r{}__", "bitwise_{}")
+    },
+    "__invert__": "logical_not",
+    "bitwise_not": "logical_not",
+    "mul": "logical_and",
+    "add": "logical_or",
+}
 
 
 # Activations
@@ -233,7 +286,7 @@ def elu(x: Symbol, alpha: float = 1.0) -> Symbol:
 @rule()
 @_continuous
 def celu(x: Symbol, alpha: float = 1.0) -> Symbol:
-    return where(x > 0, x, (clamp(x, None, 0) / alpha).apply("expm1") * alpha)
+    return where(x > 0, x, (where(x > 0, 0, x) / alpha).apply("expm1") * alpha)
 
 
 @rule()
@@ -448,6 +501,9 @@ def einsum(equation: str, *operands: Any) -> Symbol:
 
 @rule()
 def cross(a: Symbol, other: Symbol, dim: int) -> Symbol:
+    if dim is None:
+        raise TypeError
+
     def turned(x: Symbol, by: int) -> Symbol:
         return Symbol(x.builder, torch.roll(x.entries, -by, dim))
 

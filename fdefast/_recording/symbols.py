@@ -22,7 +22,9 @@ _ROW = 32
 _MIXED = "it mixes the rows of the batch, or treats them differently"
 _EMPTY = "it computes with an empty tensor"
 _MOST_ENTRIES = 1 << 27
-_STEPS = frozenset({"less", "less_equal", "equal", "floor", "remainder", "floor_divide"})
+_COMPARISONS = frozenset({"less", "less_equal", "equal"})
+_STEPS = _COMPARISONS | {"floor", "remainder", "floor_divide"}
+_SELECTIONS = frozenset({"where", "floor", "abs", "relu", "detach"})  # they make no new digits
 _BENDS = frozenset({"relu", "abs", "elu"})
 
 
@@ -32,6 +34,11 @@ class Symbol:
     ) -> None:
         self.builder, self.entries = builder, entries
         self.offset = offset  # in the pool, where this is a whole constant tensor
+        self.dtype = builder.dtype  # of f's tensor; a rule's own symbols keep the state's
+
+    def of(self, dtype: torch.dtype) -> "Symbol":
+        self.dtype = dtype
+        return self
 
     @property
     def shape(self) -> torch.Size:
@@ -86,8 +93,11 @@ class Symbol:
 class Builder:
     """Grows a graph from arithmetic on symbols."""
 
-    def __init__(self, graph: Graph, batch: int, tensor_places: int) -> None:
-        self.graph, self.batch = graph, batch
+    def __init__(self, graph: Graph, batch: int, tensor_places: int, dtype: torch.dtype) -> None:
+        self.graph, self.batch, self.dtype = graph, batch, dtype
+        self.unrounded: list[Value] = []  # values that are right only if nothing in them rounds
+        self._working_dtype = dtype
+        self._singles: set[Value] = set()  # known to fit float32
         self._tensor_places = tensor_places  # Python numbers come after these
         self._row_parts = np.arange(batch)[:, None] << _ROW
         self._first_slots: dict[Value, int] = {}
@@ -103,6 +113,15 @@ class Builder:
             yield
         finally:
             self._steps = outer
+
+    @contextlib.contextmanager
+    def working_in(self, dtype: torch.dtype) -> Iterator[None]:
+        """Within this, arithmetic is that of `dtype`: the state's, float32, or integers."""
+        self._working_dtype = dtype
+        try:
+            yield
+        finally:
+            self._working_dtype = self.dtype
 
     def tracked(self, value: Value, shape: tuple[int, ...], order: Indices | None = None) -> Symbol:
         """The symbol of a value. `order` lists its positions, row by row."""
@@ -131,12 +150,18 @@ class Builder:
         values = [self._number(x) or self.value(x) for x in by_row]
         if not any(value.width for value in values):
             values[0] = self.value(by_row[0])
-        result = self.graph.apply(op, *values)
+        rounds = self._working_dtype.is_floating_point and self._working_dtype is not self.dtype
+        result = self.graph.apply(op, *map(self._single, values) if rounds else values)
         if self._steps is not None and op in _STEPS:
             self._steps.append(result)
         elif self._steps is not None and op in _BENDS:
             self.graph.kinks.append(result)
-        return self.tracked(result, shape, order)
+        if op in _COMPARISONS or (rounds and op in _SELECTIONS):
+            self._singles.add(result)
+        if not self._working_dtype.is_floating_point:
+            self.unrounded += [value for value in values if value.op == "constant"]
+            self.unrounded += [result] if op in ("add", "subtract", "multiply") else []
+        return self.tracked(self._single(result) if rounds else result, shape, order)
 
     def finish(self, result: Symbol) -> None:
         """Gives the graph its result, and lists once each switch and kink that this depends on."""
@@ -150,7 +175,10 @@ class Builder:
     def sum_last(self, x: Symbol) -> Symbol:
         by_row, order = self._vectors(x)
         length = x.shape[-1]
-        return self.tracked(self.value(by_row, length), x.shape[:-1], order)
+        total = self.value(by_row, length)
+        if self._working_dtype is not self.dtype:
+            self.unrounded.append(total)
+        return self.tracked(total, x.shape[:-1], order)
 
     def linear(self, x: Symbol, matrix: Matrix) -> Symbol:
         """The matrix applied along the last axis."""
@@ -181,6 +209,13 @@ class Builder:
                 Terms(constant, np.arange(constant.width), np.flatnonzero(~tracked) // run)
             )
         return self.graph.gather(len(first) // run, terms)
+
+    def _single(self, value: Value) -> Value:
+        """The value, rounded to float32."""
+        if value not in self._singles:
+            value = self.graph.apply("single", value)
+            self._singles.add(value)
+        return value
 
     def _number(self, by_row: Indices) -> Value | None:
         """The value for entries that are all one Python number."""

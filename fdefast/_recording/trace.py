@@ -22,6 +22,7 @@ class Unsupported(Exception):
 # An argument is written as a tuple that starts with one of these, or as itself if it is a plain
 # value. Traces are then hashable, and equal exactly when they mean the same program.
 TRACKED, CONSTANT, NUMBER, INDICES, SEQUENCE, SLICE, FLAG = range(7)
+_OTHER_DTYPES = {torch.bool, torch.int32, torch.int64, torch.float32}  # than the state's
 _PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 
 
@@ -29,14 +30,16 @@ class Signature(NamedTuple):
     """All that the program depends on."""
 
     arguments: tuple[torch.Size, ...]
-    calls: tuple[
-        Any, ...
-    ]  # (function, args, kwargs, results); a result is (index, strides, is bool)
+    dtype: torch.dtype
+    is_cpu: bool
+    calls: tuple[Any, ...]  # (function, args, kwargs, results); a result is (index, strides, dtype)
     result: Any
     constants: tuple[torch.Size, ...]
 
 
 class Trace(TorchFunctionMode):
+    aliases: tuple[int, ...] = ()  # `first_aliases` of the tracked tensors, in a WaryTrace
+
     def __init__(self, arguments: list[torch.Tensor]) -> None:
         self.refusal: str | None = None
         self.constants: list[torch.Tensor] = []
@@ -46,10 +49,11 @@ class Trace(TorchFunctionMode):
         self._calls: list[Any] = []
         self._shapes = tuple([argument.shape for argument in arguments])
         self._dtype, self._device = arguments[1].dtype, arguments[1].device
+        self._is_cpu = arguments[1].is_cpu
         self._grad_enabled = torch.is_grad_enabled()
         self._tracked = list(arguments)  # kept alive, so that their ids stay theirs
         self._names = {id(x): (TRACKED, index) for index, x in enumerate(arguments)}
-        self._constant_names: dict[int, tuple[int, int]] = {}
+        self._constant_names: dict[int, tuple[int, int, torch.dtype]] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -72,15 +76,21 @@ class Trace(TorchFunctionMode):
             self._note_made(result, kind)
         return result
 
-    def signature(self, result: torch.Tensor) -> Signature:
-        """Ends the trace. Of the tensors in it, the caller may hold `result` alone, once."""
-        name = self._names.get(id(result)) or self._constant(result)
-        del result
+    def note_result(self, result: torch.Tensor) -> None:
+        self._result: Any = self._names.get(id(result)) or self._constant(result)
+
+    def signature(self) -> Signature:
+        """Ends the trace. Of the tensors in it, the caller may hold the result alone, once.
+
+        The result is no argument here, since how many references an argument has depends on the
+        interpreter: a debugger, or a torch.compile that has failed, adds one.
+        """
+        name = self._result
         self._refuse_if_kept(name[1] if name[0] == TRACKED else -1)
         if self.refusal:
             raise Unsupported(self.refusal)
         shapes = tuple([constant.shape for constant in self.constants])
-        return Signature(self._shapes, tuple(self._calls), name, shapes)
+        return Signature(self._shapes, self._dtype, self._is_cpu, tuple(self._calls), name, shapes)
 
     def _refuse_if_kept(self, result: int) -> None:
         """A tensor that f stores, for a penalty say, would come from two evaluations only."""
@@ -125,10 +135,8 @@ class Trace(TorchFunctionMode):
                 self.refusal = (
                     f"it reads a value that depends on t, y or u, with {name_of(call[0])}"
                 )
-            elif (dtype := tensor.dtype) is not self._dtype and dtype is not torch.bool:
+            elif (dtype := tensor.dtype) is not self._dtype and dtype not in _OTHER_DTYPES:
                 self.refusal = f"{name_of(call[0])} gives {dtype}, not the state's dtype"
-            elif dtype is not self._dtype and self._may_compare_finely(tensor):
-                self.refusal = f"{name_of(call[0])} may compare in float64, not the state's dtype"
             elif tensor.device != self._device:
                 self.refusal = f"{name_of(call[0])} leaves the state's device"
             elif tensor.layout is not torch.strided:
@@ -137,24 +145,16 @@ class Trace(TorchFunctionMode):
                 new = (TRACKED, len(self._tracked))
                 if (name := self._names.setdefault(id(tensor), new)) is new:
                     self._tracked.append(tensor)
-                results.append((name[1], tensor.stride(), dtype is not self._dtype))
+                results.append((name[1], tensor.stride(), dtype))
         self._calls.append((*call, tuple(results)))
-
-    def _may_compare_finely(self, flags: torch.Tensor) -> bool:
-        """Rounding a threshold to the state's dtype could put a value on its other side."""
-        return self._dtype is not torch.float64 and any(
-            x.dtype is torch.float64 and (x.ndim or not flags.ndim) for x in self.constants
-        )
 
     def _start_tracking(self, func: Any, buffer: torch.Tensor) -> None:
         """A buffer that f made is about to receive tracked values."""
         self._note_captured(buffer)
         others = [x for x in (*self._made.values(), *self.constants) if x is not buffer]
         self._check_private(func, buffer, others)
-        if id(buffer) in self._constant_names or buffer.dtype is not self._dtype:
-            raise Unsupported(
-                f"{name_of(func)} changes a tensor that it has used, or one of another dtype"
-            )
+        if id(buffer) in self._constant_names:
+            raise Unsupported(f"{name_of(func)} changes a tensor that it has used")
         before = buffer.clone()
         self._made[id(before)] = before
         del self._made[id(buffer)]
@@ -179,14 +179,14 @@ class Trace(TorchFunctionMode):
         if kind is Kind.BLANK:  # so that two calls of f make equal constants
             result.detach().zero_()
 
-    def _constant(self, tensor: torch.Tensor) -> tuple[int, int]:
+    def _constant(self, tensor: torch.Tensor) -> tuple[int, int, torch.dtype]:
         name = self._constant_names.get(id(tensor))
         if name is None:
             ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
             if not ordinary or tensor.layout is not torch.strided or tensor.dtype.is_complex:
                 raise Unsupported("it uses a sparse or complex tensor, or a subclass of Tensor")
             self._note_captured(tensor)
-            name = self._constant_names[id(tensor)] = (CONSTANT, len(self.constants))
+            name = self._constant_names[id(tensor)] = (CONSTANT, len(self.constants), tensor.dtype)
             self.constants.append(tensor)
         return name
 
@@ -221,7 +221,7 @@ class Trace(TorchFunctionMode):
 
 
 class WaryTrace(Trace):
-    """Also notices writes between torch calls, as by TorchScript. Too slow for every solve."""
+    """Also notices views, and hidden writes as by TorchScript. Too slow for every solve."""
 
     _writes = 0
 
@@ -242,6 +242,8 @@ class WaryTrace(Trace):
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         self._refuse_if_written()
+        if not self.refusal:
+            self.aliases = first_aliases(self._tracked)
 
     def _count_writes(self) -> int:
         recent = self._tracked[-8:]  # which keeps the cost linear in the calls
@@ -250,6 +252,12 @@ class WaryTrace(Trace):
     def _refuse_if_written(self) -> None:
         if not self.refusal and self._count_writes() != self._writes:
             self.refusal = "it changes a tensor in code that torch functions do not show"
+
+
+def first_aliases(tensors: list[torch.Tensor]) -> tuple[int, ...]:
+    """For each tensor, the index of the first that shares its memory."""
+    first: dict[int, int] = {}
+    return tuple(first.setdefault(x.untyped_storage().data_ptr(), i) for i, x in enumerate(tensors))
 
 
 _TAKE_INDICES = (
