@@ -98,17 +98,22 @@ class _Run:
         recorded = recorder.recorded(y0)
         if isinstance(recorded, str):
             return recorded
+        if not y0.is_cpu and recorded.program.graph.needs_cpu:
+            return "it calls mittag_leffler, which the compiled loop has on the CPU only"
         if not forced and recorded.program.loses_to_torch(y0):
             return "it is so large that torch's own kernels are faster"
         self._recorded: Recorded = recorded
+        self._recorder = recorder
         self._values.clear()
         return None
 
     def compiled(self, report: Progress) -> tuple[torch.Tensor, torch.Tensor]:
         y0, alpha = self.problem.y0, self.problem.alpha
-        return solve_compiled(
+        results = solve_compiled(
             self._recorded, self.steps, y0, self.drift, alpha, self.inputs, report
         )
+        self._recorder.confirm(self.problem.f)
+        return results
 
     def call_f(
         self, kind: type[Stepper | TorchStepper], report: Progress
