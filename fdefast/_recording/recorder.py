@@ -46,8 +46,9 @@ class _Witness(NamedTuple):
 
 
 _last = threading.local()
-_stateless: set[tuple[object, Signature]] = set()  # searching these again would only cost time
-_MOST_STATELESS = 1024
+# By code and signature, those that passed the search for Python state, and whether they count.
+_searched: dict[tuple[object, Signature], bool] = {}
+_MOST_SEARCHED = 1024
 
 
 class Recorder:
@@ -74,19 +75,22 @@ class Recorder:
         trace, key = WaryTrace(arguments), (self._code, self._traces[0][1])
         if isinstance(f, _SCRIPTS):  # it may have returned y itself, so far
             trace.refusal = _CHANGES
-        if key in _stateless:
+        counts = _searched.get(key)
+        if counts is not False:
+            self._arguments, self._needs_confirming = [x.detach() for x in arguments], True
+        if counts is not None:
+            self._counts = counts
             return self._traced(trace, f, arguments)
-        state, self._arguments = PythonState(f), [x.detach() for x in arguments]
+        state = PythonState(f)
         result = self._traced(trace, f, arguments)
         changes = state.changes()
-        self._counts, self._needs_confirming = bool(changes), True
-        if not changes:
-            if len(_stateless) >= _MOST_STATELESS:
-                _stateless.clear()
-            _stateless.add(key)
-        elif not self.refusal and state.reads(changes):
+        if changes and state.reads(changes):
             names = ", ".join(sorted(name.lstrip(".") or "an argument" for name in changes))
-            self.refusal = f"it reads Python state that its calls change ({names})"
+            self.refusal = self.refusal or f"it reads Python state that its calls change ({names})"
+        else:
+            if len(_searched) >= _MOST_SEARCHED:
+                _searched.clear()
+            self._counts = _searched[key] = bool(changes)
         return result
 
     def _traced(

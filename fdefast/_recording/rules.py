@@ -11,8 +11,6 @@ from typing import Any
 import torch
 
 from .._kernels.graph import Matrix
-from .._operators.mittag_leffler import mittag_leffler
-from .kinds import name_of
 from .symbols import Builder, Symbol
 from .trace import Unsupported
 
@@ -184,6 +182,11 @@ def heaviside(x: Symbol, values: Symbol) -> Symbol:
     return where(x.apply("equal", 0), values, x > 0)
 
 
+@rule("fdefast._operators.mittag_leffler.mittag_leffler")
+def mittag_leffler(z: Operand, alpha: Operand, beta: Operand) -> Symbol:
+    return _builder_of(z, alpha, beta).apply("mittag_leffler", z, alpha, beta)
+
+
 def _builder_of(*operands: Operand) -> Builder:
     return next(x.builder for x in operands if isinstance(x, Symbol))
 
@@ -248,9 +251,6 @@ LOGIC: dict[str, Callable[..., Symbol]] = {
     "all": _smooth(lambda a, *axes, **options: total(1 - a, *axes, **options) < 1),
 }
 RULES |= COMPARISONS | LOGIC
-RULES[name_of(mittag_leffler)] = lambda z, alpha, beta: _builder_of(z, alpha, beta).apply(
-    "mittag_leffler", z, alpha, beta
-)
 SYNONYMS = {
     "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg",
     "__rtruediv__": "__rdiv__", "__pow__": "pow", "__ipow__": "pow", "__mod__": "remainder",
