@@ -13,7 +13,7 @@ BLOCK = 16  # as in history_tables.h
 def bytes_per_step(modes: int, item: int) -> float:
     """What a step of "euler" must read and write for one column, if nothing stays in a cache."""
     sample_in_and_out = 3 * item  # f, the next point, the stored state
-    scheme = (8 + 6) * item  # its rows, read and written
+    scheme = (6 + 4) * item  # its rows, read and written
     block = ((BLOCK - 1) / 2 + 2) * item  # the latest samples, and what older ones add
     folding = (2 * modes * 8 + 2 * BLOCK * item) / BLOCK
     return sample_in_and_out + scheme + block + folding

@@ -93,18 +93,18 @@ struct FixedStepSolve : FixedStepLoop<T> {
   using Loop = FixedStepLoop<T>;
   using Loop::program, Loop::tables, Loop::batch, Loop::steps, Loop::width, Loop::columns;
 
-  static constexpr int kFindings = Scheme<T, 1>::kFindings;
+  static constexpr int kGrowthRows = Scheme<T, 1>::kGrowthRows;
 
   const T *y0, *drift;
   T* states;  // (batch, steps + 1, width)
-  T* alarms;  // (kFindings, batch, width)
+  T* growth;  // (kGrowthRows, batch, width)
 
   explicit FixedStepSolve(Call& call)
       : Loop(call),
         y0(call.array<T>("y0", batch * width)),
         drift(call.optional<T>("drift", batch * width)),
         states(call.array<T>("states", batch * (steps + 1) * width)),
-        alarms(call.output<T>("alarms", kFindings * batch * width)) {
+        growth(call.output<T>("growth", kGrowthRows * batch * width)) {
     this->scheme_memory =
         this->arena.take(this->stages == 2 ? Scheme<T, 2>::bytes(tables, columns)
                                            : Scheme<T, 1>::bytes(tables, columns));
@@ -150,8 +150,8 @@ struct FixedStepSolve : FixedStepLoop<T> {
         store(state + i, scheme(i).advance(e, steps, first_lanes(load(value + i), columns - i)));
       });
     }
-    for (int which = 0; which < kFindings; ++which) {
-      this->write_plane(team, tile, alarms, which, [&](int i) { return scheme(i).finding(which); });
+    for (int which = 0; which < kGrowthRows; ++which) {
+      this->write_plane(team, tile, growth, which, [&](int i) { return scheme(i).growth(which); });
     }
     return true;
   }

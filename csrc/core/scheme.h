@@ -51,11 +51,11 @@ class SchemeMemory {
 };
 
 template <class T, int Stages>
-class Scheme : public SchemeMemory<T, Stages, false, 8, 0> {
-  using Memory = SchemeMemory<T, Stages, false, 8, 0>;
+class Scheme : public SchemeMemory<T, Stages, false, 9, 0> {
+  using Memory = SchemeMemory<T, Stages, false, 9, 0>;
   using Memory::get, Memory::set, Memory::sum_;
   using V = Pack<T>;
-  enum Row { kAlarm, kAlarmJump, kPeak, kRoughSteps, kStart, kDrift, kGuess, kCarried };
+  enum Row { kStart, kEarlyPeak, kPeak, kVariation, kLastError, kDrift, kDefect, kGuess, kCarried };
 
  public:
   using Memory::Memory;
@@ -66,62 +66,56 @@ class Scheme : public SchemeMemory<T, Stages, false, 8, 0> {
     this->clear(order_of);
     set(kStart, y0);
     set(kDrift, drift);
-    set(kGuess, y0);
     set(kCarried, y0);
+    set(kEarlyPeak, math::abs(y0));
     set(kPeak, math::abs(y0));
   }
 
   FDE_DEVICE V advance(int64_t evaluation, int64_t steps, V f) const {
     const int64_t n = uint64_t(evaluation) / Stages;
+    const bool is_last = n + 1 == steps;
     // Every row is read before any is written, so that on the GPU the loads overlap.
-    const Watch before{get(kAlarm), get(kPeak), get(kRoughSteps)};
-    const V guess = get(kGuess), carried = get(kCarried);
+    const V carried = get(kCarried), peak = get(kPeak);
     if (Stages == 2 && (evaluation & 1)) {
-      const V y = carried + sum_.newest(kTrapezoid) * f;
-      watch(before, n, steps, y, guess - y);
+      const V correction = sum_.newest(kTrapezoid) * f, y = carried + correction;
+      if (n + 2 == steps) set(kLastError, y - get(kGuess));
+      if (is_last) {
+        const V change = y - get(kGuess) - get(kLastError), defect = math::abs(get(kDefect));
+        set(kLastError, select(defect > math::abs(change), defect, change));  // NaN gets through
+      }
+      set(kCarried, correction);
+      note_peak(peak, n, steps, y);
       return y;
     }
     const V base = get(kStart) + T(n + 1) * get(kDrift);
-    V sums[Stages];
+    const V old_defect = get(kDefect), variation = get(kVariation);
+    V sums[Stages], defect;
     sum_.push(n, f, sums);
     const V y = base + sums[0];
     if constexpr (Stages == 2) {
-      set(kGuess, y);
+      defect = n == 0 ? V{} : sum_.newest(kTrapezoid) * f - carried;
+      if (n + 2 >= steps) set(kGuess, y);
       set(kCarried, base + sums[1]);
     } else {
-      watch(before, n, steps, y, T(0.5) * (guess - y));
-      set(kGuess, y + y - carried);
+      defect = T(0.5) * (y - carried);
+      if (is_last) set(kLastError, defect - old_defect);
       set(kCarried, y);
+      note_peak(peak, n, steps, y);
     }
+    set(kDefect, defect);
+    if (n >= 2) set(kVariation, variation + math::abs(defect - old_defect));
     return y;
   }
 
-  // What there is to know after the last step. kAlarm is 0 if all was calm, NaN if the state is not
-  // finite, or else the latest step that looked unstable; kAlarmJump leads from that step's state
-  // to the guess at it. kPeak is the largest magnitude, and kRoughSteps the length of the last
-  // rough run.
-  static constexpr int kFindings = 4;
-  FDE_DEVICE V finding(int which) const {
-    // A start from rest is often rough, but at a size that the solution then leaves far behind.
-    const auto outgrown = math::abs(get(kAlarmJump)) < T(0.05) * get(kPeak);
-    return which < kPeak ? get(which) * select(outgrown, V{}, splat(T(1))) : get(which);
-  }
+  // After the last step: the rows of Growth in fdefast/_solver/growth.py, which defines them.
+  static constexpr int kGrowthRows = 5;
+  FDE_DEVICE V growth(int row) const { return math::abs(get(row)); }
 
  private:
-  struct Watch {
-    V alarm, peak, rough_steps;
-  };
-
-  // A step is rough if it lands far from its guess. Rough forcing does that as well as instability,
-  // so the caller probes f before it gives up.
-  FDE_DEVICE void watch(const Watch& before, int64_t n, int64_t steps, V y, V jump) const {
-    const V peak = greater(before.peak, math::abs(y));
-    const V run = select(math::abs(jump) > T(0.1) * peak, before.rough_steps + 1, V{});
-    const auto alarmed = run > T(n + 1 == steps ? 0 : 7);
+  FDE_DEVICE void note_peak(V before, int64_t n, int64_t steps, V y) const {
+    const V peak = greater(before, math::abs(y));
     set(kPeak, peak);
-    set(kRoughSteps, run);
-    set(kAlarm, select(alarmed, splat(T(n + 1)), before.alarm) + (y - y));
-    if (any(alarmed)) set(kAlarmJump, select(alarmed, jump, get(kAlarmJump)));
+    if (n + 1 == steps / 2) set(kEarlyPeak, peak);
   }
 };
 

@@ -49,10 +49,10 @@ struct SchemeStep : StepArguments<T> {
   using Arguments = StepArguments<T>;
   using Arguments::tables, Arguments::columns, Arguments::evaluation;
 
-  static constexpr int kFindings = Scheme<T, 1>::kFindings;
+  static constexpr int kGrowthRows = Scheme<T, 1>::kGrowthRows;
 
   const T *f, *y0, *drift;
-  T *point, *state, *alarms;
+  T *point, *state, *growth;
 
   explicit SchemeStep(Call& call)
       : Arguments(Arguments::template read<Scheme>(call)),
@@ -63,7 +63,7 @@ struct SchemeStep : StepArguments<T> {
         state(Arguments::state() ? call.array<T>("states", (tables.steps + 1) * columns) +
                                        Arguments::state() * columns
                                  : nullptr),
-        alarms(Arguments::state() == tables.steps ? call.output<T>("alarms", kFindings * columns)
+        growth(Arguments::state() == tables.steps ? call.output<T>("growth", kGrowthRows * columns)
                                                   : nullptr) {}
 
   FDE_DEVICE void operator()(Team& team) const { this->stages == 2 ? run<2>(team) : run<1>(team); }
@@ -80,8 +80,8 @@ struct SchemeStep : StepArguments<T> {
       const Pack<T> next = scheme.advance(evaluation, tables.steps, load(f + column, count));
       store(point + column, next, count);
       if (state) store(state + column, next, count);
-      for (int which = 0; alarms && which < kFindings; ++which) {
-        store(alarms + which * columns + column, scheme.finding(which), count);
+      for (int which = 0; growth && which < kGrowthRows; ++which) {
+        store(growth + which * columns + column, scheme.growth(which), count);
       }
     });
   }

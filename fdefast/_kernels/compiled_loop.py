@@ -51,7 +51,7 @@ class _Solve(torch.autograd.Function):
         layout = ctx.executable.forward.layout
         tiles = -(-batch // layout.tile)
         tape = empty((tiles, evaluations, layout.saved_count), y0) if wanted else None
-        alarms = launch(
+        growth = launch(
             "fixed_step_solve",
             y0,
             y0=y0,
@@ -62,11 +62,11 @@ class _Solve(torch.autograd.Function):
             progress=progress,
             **ctx.shared,
             **ctx.executable.forward.arguments(pool),
-        )["alarms"]
+        )["growth"].view(-1, *y0.shape)
         ctx.save_for_backward(tape, inputs, pool)
-        ctx.mark_non_differentiable(alarms)
+        ctx.mark_non_differentiable(growth)
         ctx.set_materialize_grads(False)
-        return states, alarms
+        return states, growth
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None, _: None) -> tuple[Any, ...]:
@@ -109,6 +109,6 @@ def solve_compiled(
     inputs: torch.Tensor | None,
     progress: Callable[[float], object] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The states, (batch, steps + 1, ...), and the scheme's alarms. All tensors are contiguous."""
+    """The states, (batch, steps + 1, ...), and their Growth. All tensors are contiguous."""
     settings = (recorded, steps, torch.is_grad_enabled(), progress)
     return _solve(settings, y0, drift, alpha, inputs, *recorded.tensors)

@@ -149,6 +149,6 @@ class Stepper:
         return self._shared.forward["states"].tensor[: done + 1].transpose(0, 1)
 
     def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The states, (batch, steps + 1, ...), and the scheme's alarms."""
-        alarms = self._shared.forward["alarms"].tensor
-        return _Finish.apply(self._shared, self._y0, *self._before), alarms
+        """The states, (batch, steps + 1, ...), and their Growth."""
+        growth = self._shared.forward["growth"].tensor.view(-1, *self._y0.shape)
+        return _Finish.apply(self._shared, self._y0, *self._before), growth

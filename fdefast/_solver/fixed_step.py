@@ -6,6 +6,7 @@ alone: one evaluation, O(h). Both need |df/dy| h^alpha below about 1.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -20,7 +21,7 @@ from .._torch_internals import is_transformed
 from .grid import inputs_on_grid
 from .path import note_path, note_work
 from .problem import Problem
-from .stability import check_states, first_weight, not_finite
+from .stability import Solution, check_stability, not_finite
 from .torch_stepper import TorchStepper
 
 STAGES = {"pece": 2, "euler": 1}
@@ -31,25 +32,22 @@ def states_on_grid(
     problem: Problem, steps: Steps, native: bool | None, progress: bool
 ) -> torch.Tensor:
     """The solution at every point of the grid, (batch, steps + 1, ...)."""
-    run = _Run(problem, steps)
-    stepper: type[Stepper | TorchStepper] = Stepper
-    refusal: str | None
-    if is_transformed():
-        stepper, refusal = TorchStepper, "a torch.func transform or forward-mode autograd is active"
-    elif not has_kernels(problem.y0.device):
-        stepper, refusal = TorchStepper, f"this build has no kernels for {problem.y0.device}"
-    elif native is False:
-        refusal = "native=False"
-    elif torch.is_autocast_enabled(problem.y0.device.type):
-        refusal = "autocast is on"
-    else:
-        refusal = run.record(forced=bool(native))
-    note_path(refusal, native)
+    samples = problem.samples
+    inputs = None if samples is None else inputs_on_grid(problem, samples, steps)
+    run = _Run(problem, steps, inputs, native)
+    note_path(run.refusal, native)
     with progress_bar(steps.count, "step") if progress else contextlib.nullcontext() as report:
-        states, alarms = run.call_f(stepper, report) if refusal else run.compiled(report)
-    note_work(steps.count, 0, steps.count * steps.stages)
-    check_states(problem, steps, run.inputs, states, alarms)
-    return states
+        result = run.solution(report)
+    evaluations = steps.count * steps.stages
+
+    def integrate(problem: Problem, steps: Steps, inputs: torch.Tensor) -> Solution:
+        nonlocal evaluations
+        evaluations += steps.count * steps.stages
+        return _Run(problem, steps, inputs, False if run.refusal else None).solution(None)
+
+    check_stability(problem, steps, inputs, result, integrate, compiled=not run.refusal)
+    note_work(steps.count, 0, evaluations)
+    return result.states
 
 
 @contextlib.contextmanager
@@ -59,6 +57,11 @@ def progress_bar(total: int, unit: str) -> Iterator[Progress]:
     with tqdm(total=total, desc="solve", unit=unit) as bar:
         yield lambda done: bar.update(max(0, int(done * total) - bar.n))
         bar.update(total - bar.n)
+
+
+def _first_weight(alpha: torch.Tensor, h: float) -> torch.Tensor:
+    """h^a / Gamma(a + 1): the weight of the latest value of f in the predictor."""
+    return torch.exp(alpha * math.log(h) - torch.lgamma(alpha + 1))
 
 
 def _evaluation_times(steps: Steps, like: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -74,14 +77,33 @@ def _evaluation_times(steps: Steps, like: torch.Tensor) -> Iterator[torch.Tensor
 
 
 class _Run:
-    def __init__(self, problem: Problem, steps: Steps) -> None:
-        self.problem, self.steps = problem, steps
-        samples = problem.samples
-        self.inputs = None if samples is None else inputs_on_grid(problem, samples, steps)
+    """One pass of the scheme. `refusal` says why f is called from Python, if it is."""
+
+    def __init__(
+        self, problem: Problem, steps: Steps, inputs: torch.Tensor | None, native: bool | None
+    ) -> None:
+        self.problem, self.steps, self.inputs = problem, steps, inputs
         self.drift = None if problem.dy0 is None else problem.dy0 * steps.h
         self._values: list[torch.Tensor] = []  # of the evaluations that were recorded
+        self._stepper: type[Stepper | TorchStepper] = Stepper
+        self.refusal: str | None
+        device = problem.y0.device
+        if is_transformed():
+            self._stepper = TorchStepper
+            self.refusal = "a torch.func transform or forward-mode autograd is active"
+        elif not has_kernels(device):
+            self._stepper, self.refusal = TorchStepper, f"this build has no kernels for {device}"
+        elif native is False:
+            self.refusal = "native=False"
+        elif torch.is_autocast_enabled(device.type):
+            self.refusal = "autocast is on"
+        else:
+            self.refusal = self._record(forced=bool(native))
 
-    def record(self, forced: bool) -> str | None:
+    def solution(self, report: Progress) -> Solution:
+        return Solution(*(self._call_f(report) if self.refusal else self._compiled(report)))
+
+    def _record(self, forced: bool) -> str | None:
         """Makes the first evaluation or two. Returns why the rest cannot be compiled, if so."""
         problem, steps, recorder = self.problem, self.steps, Recorder()
 
@@ -93,7 +115,7 @@ class _Run:
         evaluate(problem.arguments(steps.t0, y0.clone(), u[0]))
         if recorder.needs_second_call():
             base = y0 if self.drift is None else y0 + self.drift
-            weight = first_weight(problem.alpha.to(y0.dtype), steps.h)
+            weight = _first_weight(problem.alpha.to(y0.dtype), steps.h)
             evaluate(problem.arguments(steps.time(1), base.addcmul(weight, self._values[0]), u[1]))
         recorded = recorder.recorded(y0)
         if isinstance(recorded, str):
@@ -107,7 +129,7 @@ class _Run:
         self._values.clear()
         return None
 
-    def compiled(self, report: Progress) -> tuple[torch.Tensor, torch.Tensor]:
+    def _compiled(self, report: Progress) -> tuple[torch.Tensor, torch.Tensor]:
         y0, alpha = self.problem.y0, self.problem.alpha
         results = solve_compiled(
             self._recorded, self.steps, y0, self.drift, alpha, self.inputs, report
@@ -115,11 +137,9 @@ class _Run:
         self._recorder.confirm(self.problem.f)
         return results
 
-    def call_f(
-        self, kind: type[Stepper | TorchStepper], report: Progress
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def _call_f(self, report: Progress) -> tuple[torch.Tensor, torch.Tensor]:
         problem, steps = self.problem, self.steps
-        stepper = kind(steps, problem.y0, self.drift, problem.alpha)
+        stepper = self._stepper(steps, problem.y0, self.drift, problem.alpha)
         inputs = (
             None if self.inputs is None else self.inputs.expand(len(problem.y0), -1, -1).unbind(1)
         )

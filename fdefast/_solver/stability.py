@@ -1,51 +1,78 @@
-"""Turns the alarms of an explicit scheme into an error, where they are true."""
+"""Raises where the result of an explicit method has grown away from the truth.
 
+Growth raises the suspicion (growth.py), and solves with shorter steps give the verdict. Those see
+t, u and f's random numbers as they are on the result's own grid, so that only the feedback through
+y is refined: forcing, however rough, is not held against the scheme.
+
+Under vmap no single slice can steer the code, so this works with masks, and branches on `_any`.
+"""
+
+import itertools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from .._arguments import can_branch_on, can_read, plain
+from .._arguments import can_read, extremes, plain
 from .._kernels.scheme import Steps
 from .errors import SolverError
+from .grid import memory_of
+from .growth import FEWEST_STEPS_FOR_ONE_NUMBER, GROWTH, Growth, suspect_numbers, whole_is_suspect
 from .problem import Problem
 
 _REMEDY = "Use a stable method ('adaptive', without h; 'trapezoid'; 'l1'), or pass a smaller h"
+_SUBSTEPS = (2, 4, 8, 16)  # of the second solves, as far as they are needed
+_AGREEMENT = 0.2  # two solves agree within this share of the peak
+_FAR = 10.0  # times the truth: a result this large is refused even if the scheme is stable
+_DISTURBANCE = 1e-3  # of the result's error: small, yet well above float32's rounding
+_DISTURBANCE_STEPS = 100  # at least
 
 
-def first_weight(alpha: torch.Tensor, h: float) -> torch.Tensor:
-    """h^a / Gamma(a + 1): the weight of the latest value of f in the predictor."""
-    return torch.exp(alpha * math.log(h) - torch.lgamma(alpha + 1))
+class Solution(NamedTuple):
+    states: Tensor  # (batch, steps + 1, ...)
+    growth: Tensor  # the fields of Growth, stacked
 
 
-def check_states(
+# Takes the problem, the steps and the inputs on them, and checks nothing but finiteness.
+Integrate = Callable[[Problem, Steps, Tensor], Solution]
+Size = Callable[[Tensor], Tensor]  # from magnitudes like y0 to those that are judged
+
+
+def check_stability(
     problem: Problem,
     steps: Steps,
-    inputs: torch.Tensor | None,
-    states: torch.Tensor,
-    alarms: torch.Tensor,
+    inputs: Tensor | None,
+    result: Solution,
+    integrate: Integrate,
+    compiled: bool,
 ) -> None:
-    if not can_read(alarms):
+    growth = result.growth
+    if not can_read(growth):
         return
-    if not can_branch_on(alarms):  # under vmap, f cannot be probed at a step of our choosing
-        if not plain(alarms).isfinite().all():
-            raise SolverError(f"the solution is not finite by the last time. {_REMEDY}.")
+    largest = Growth(*_largest_of_each_row(growth))
+    if not math.isfinite(largest.last_error):  # NaN stays in the history for good
+        raise not_finite(problem, steps, result.states)
+    whole = largest.peak > largest.start and whole_is_suspect(largest, extremes(problem.alpha)[0])
+    numbers = None
+    if steps.count >= FEWEST_STEPS_FOR_ONE_NUMBER and problem.y0.numel() > 1:
+        each = Growth(*growth.unbind())
+        if _any(each.grows_late()):
+            numbers = suspect_numbers(each, problem.alpha.detach())
+            numbers = numbers if _any(numbers) else None
+    if not whole and numbers is None:
         return
-    count = problem.y0.numel()
-    latest = alarms.tolist()[0] if count == 1 else alarms[:count].max().item()
-    if math.isnan(latest):
-        raise not_finite(problem, steps, states)
-    if latest:
-        step = min(int(latest), steps.count)
-        with torch.no_grad():
-            _probe(problem, steps, inputs, states[:, : step + 1], alarms.view(4, *problem.y0.shape))
+    check = _Check(problem, steps, inputs, integrate, compiled)
+    with torch.no_grad(), torch.random.fork_rng([growth.device] if growth.is_cuda else []):
+        check.judge(Solution(result.states.detach(), growth), whole, numbers)
 
 
-def not_finite(problem: Problem, steps: Steps, states: torch.Tensor) -> Exception:
+def not_finite(problem: Problem, steps: Steps, states: Tensor) -> Exception:
     for name, value in (("y0", problem.y0), ("dy0", problem.dy0)):
-        if value is not None and not value.isfinite().all():
+        if value is not None and _any(~value.isfinite()):
             return ValueError(f"{name} must be finite")
-    finite = states.isfinite().flatten(2).all(2).all(0)
-    time = steps.time(int(finite.sum()) - 1)
+    time = steps.time(_steps_before(~states.isfinite()))
     return SolverError(
         f"the solution is not finite after t = {time:.6g}. Either the step h = {steps.h:.3g} is "
         "too long for a stiff problem, or the true solution blows up, or f gives NaN there. "
@@ -54,62 +81,194 @@ def not_finite(problem: Problem, steps: Steps, states: torch.Tensor) -> Exceptio
     )
 
 
-def _probe(
-    problem: Problem,
-    steps: Steps,
-    inputs: torch.Tensor | None,
-    states: torch.Tensor,
-    alarms: torch.Tensor,
-) -> None:
-    """Raises if, at the last of `states`, the scheme feeds a disturbance back as a larger one.
+def _any(mask: Tensor) -> bool:
+    return bool(plain(mask).any())
 
-    This is a power iteration on secants of f at one time, so rough forcing does not show in it.
-    """
-    step, y, alpha = states.shape[1] - 1, states[:, -1], problem.alpha
-    # At a gain of 1, a mode D^a y = -k y is on the edge of the scheme's stability region.
-    share = 1 / (alpha + 1) if steps.stages == 2 else (1 - alpha / 2).clamp(min=0.5)
-    weight = (first_weight(alpha, steps.h) * share).to(y)
-    _, jump, peaks, rough_steps = alarms
-    axes = tuple(range(1, y.ndim))
-    scale = torch.maximum(peaks, jump.abs()).clamp(min=torch.finfo(y.dtype).tiny)
 
-    def f(point: torch.Tensor) -> torch.Tensor:
-        u = None if inputs is None else inputs[:, step]
-        # The same random numbers in every call, and none used up.
-        with torch.random.fork_rng([y.device] if y.is_cuda else []), torch.enable_grad():
-            value = problem.f(*problem.arguments(steps.time(step), point.clone(), u))
-        return problem.checked(value).detach()
+def _largest_of_each_row(growth: Tensor) -> list[float]:
+    largest = growth.flatten(1).amax(1)
+    if plain(largest).ndim == 1:
+        return plain(largest).tolist()
+    return [plain(value).max().item() for value in largest]  # over vmap's slices too
 
-    def size(v: torch.Tensor) -> torch.Tensor:
-        return (v / scale).abs().amax(axes, keepdim=True)
 
-    def gain_along(direction: torch.Tensor) -> torch.Tensor:
-        """Over two rounds, which cancels the mixed units of an oscillator."""
-        response = weight * (f(y + direction) - centre)
-        first = size(response) / size(direction)
-        agrees = (response * direction / scale / scale).sum(axes, keepdim=True) >= 0
-        again = (torch.where(agrees, response, -response) / first).nan_to_num(0, 0, 0)
-        second = size(weight * (f(y + again) - centre)) / size(again)
-        return (first * second).sqrt().nan_to_num(0).flatten()
+def _steps_before(is_bad: Tensor) -> int:
+    """The last step before the first at which a mask like the states is set."""
+    good = is_bad.flatten(2).any(2).any(0).cumsum(0) == 0
+    return int(plain(good.sum()).min()) - 1
 
-    centre = f(y)
-    gain = torch.maximum(gain_along(jump), gain_along(-jump))
-    if not (gain > 0.4).any():
-        return
-    # Where the gain holds up for a larger disturbance, errors grow without bound. Oscillating modes
-    # leave the stability region at a lower gain, so for them the growth itself is the evidence.
-    lasting_gain = torch.minimum(gain, gain_along(8 * jump))
-    largest, earlier = peaks.amax(axes), states[:, : max(step - 16, 0) + 1].abs().flatten(1).amax(1)
-    exploded = (largest > 30 * earlier) & (earlier > 0)
-    # Otherwise f saturates or jumps. That counts if it keeps the solution swinging widely.
-    persists = (rough_steps.amax(axes) > 7) | (step < steps.count)
-    swings = persists & (jump.abs().amax(axes) > 0.1 * largest)
-    unstable = (lasting_gain > 0.9) | ((lasting_gain > 0.4) & exploded) | ((gain > 0.9) & swings)
-    if unstable.any():
-        time = steps.time(step)
-        safe = steps.h * (0.3 / gain[unstable].max().item()) ** (1 / alpha.min().item())
-        raise SolverError(
-            f"the explicit method is unstable by t = {time:.6g}: the problem is too stiff for the "
-            f"step h = {steps.h:.3g}. {_REMEDY}, about {safe:.2g}.",
+
+class _Check:
+    """The second solves of one result, and the verdict."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        steps: Steps,
+        inputs: Tensor | None,
+        integrate: Integrate,
+        compiled: bool,
+    ) -> None:
+        self._problem, self._steps, self._integrate = problem, steps, integrate
+        self._compiled, self._grad_enabled = compiled, torch.is_grad_enabled()
+        self._refined: dict[int, Solution] = {}
+        self._draws = False
+        y0 = problem.y0
+        times = steps.t0 + steps.h * torch.arange(steps.count + 1, dtype=torch.float64)
+        # What f gets beside y at each point of the grid: t, and then u.
+        self._forcing = times.to(y0.device, y0.dtype)[None, :, None]
+        if inputs is not None:
+            self._forcing = torch.cat([self._forcing.expand(len(inputs), -1, -1), inputs], 2)
+
+    def judge(self, result: Solution, whole: bool, numbers: Tensor | None) -> None:
+        everything = torch.ones_like(self._problem.y0, dtype=torch.bool)
+        if not self._compiled and not self._is_repeatable(result.states[:, -1]):
+            # Noise from a source of f's own shrinks with the step, as an instability would. All
+            # that can be told from it is an explosion.
+            growth = Growth(*map(Tensor.amax, result.growth))
+            if _any((growth.peak > _FAR**3 * growth.early_peak) & (growth.early_peak > 0)):
+                self._refuse_unless_growth_is_true(result, everything)
+            return
+        if self._draws:  # the result's own random numbers are not known
+            result = self._solve_with(1)
+        if whole:
+            self._compare(result, Tensor.amax, everything)
+        if numbers is not None:
+            self._compare(result, lambda sizes: sizes, numbers)
+
+    def _compare(self, result: Solution, size: Size, pending: Tensor) -> None:
+        """Halves the step until the `pending` numbers, measured by `size`, are decided."""
+        alpha = -size(-self._problem.alpha.to(result.growth).expand_as(pending))
+        peak, coarser = size(Growth(*result.growth).peak), result
+        room = memory_of(pending.device) / 4 / result.states.nbytes
+        ladder = [count for count in _SUBSTEPS if count <= max(room, _SUBSTEPS[0])]
+        for substeps in ladder:
+            finer = self._solve_with(substeps)
+            growth = Growth(*map(size, finer.growth))
+            if size is Tensor.amax and _any(peak > _FAR * growth.peak):
+                raise self._unstable(result, finer.states, pending)
+            distance = size((finer.states - coarser.states).abs().amax(1))
+            # Orbits drift apart in phase, so it is enough that the peak has stopped falling.
+            fall = (growth.peak / size(Growth(*coarser.growth).peak)).nan_to_num(1).clamp(max=1)
+            holds = fall >= 1 - _AGREEMENT
+            is_sound = GROWTH * growth.least_true_peak(alpha) >= torch.minimum(peak, growth.peak)
+            settled = is_sound & (holds | (substeps == ladder[-1]))
+            settled = settled | (distance <= _AGREEMENT * growth.peak)
+            settled = pending & settled & ~growth.chatters() & growth.last_error.isfinite()
+            # Richardson's extrapolation: the error in a rate of growth halves with the step.
+            true_peak = torch.maximum(fall * growth.peak, growth.start)
+            late, true_late = (size(self._late_peak(x)) for x in (result, finer))
+            fails_to_decay = (late > growth.peak) & (late > _FAR * true_late)
+            far = settled & ((peak > GROWTH * true_peak) | fails_to_decay)
+            # A stable scheme can overshoot, so short of _FAR it must also amplify its own error.
+            if _any(far) and self._amplifies_error(result.states[:, -1], finer.states[:, -1], far):
+                raise self._unstable(result, finer.states, far)
+            pending, coarser = pending & ~settled, finer
+            if not _any(pending):
+                return
+        self._refuse_unless_growth_is_true(result, pending)
+
+    def _late_peak(self, solution: Solution) -> Tensor:
+        return solution.states[:, self._steps.count // 2 + 1 :].abs().amax(1)
+
+    def _refuse_unless_growth_is_true(self, result: Solution, numbers: Tensor) -> None:
+        """For growth that no step in reach resolves: it is true if f points along it.
+
+        D^a y = k y grows where |arg k| < a pi / 2 (Matignon). Half that angle leaves a margin.
+        """
+        y0, last = self._problem.y0, result.states[:, -1]
+        forcing = self._forcing[:, -1].expand(len(y0), -1)
+        push, change = self._f(last, forcing, 0) - self._f(y0, forcing, 0), last - y0
+        push, change = (torch.where(numbers, x, 0).flatten() for x in (push, change))
+        push, change = (x / x.abs().amax() for x in (push, change))  # their squares may overflow
+        cosine = push @ change / (push.norm() * change.norm())
+        limit = math.cos(extremes(self._problem.alpha)[0] * math.pi / 4)
+        if _any(numbers.any() & ~(cosine > limit)):
+            raise self._unstable(result, y0[:, None], numbers)
+
+    def _amplifies_error(self, result: Tensor, truth: Tensor, numbers: Tensor) -> bool:
+        """Whether the scheme makes a little of its error grow, about the last state and time."""
+        y = truth.nan_to_num(0, 0, 0)
+        disturbance = torch.where(numbers, _DISTURBANCE * (result - y), 0)
+        count = max(2 * self._steps.count, _DISTURBANCE_STEPS)
+        steps = Steps(self._steps.t0, self._steps.h, count, self._steps.stages)
+        forcing = self._forcing[:, -1:]
+        centre = self._f(y, forcing[:, 0].expand(len(y), -1), 0)
+
+        def f(_: Tensor, v: Tensor, forcing: Tensor) -> Tensor:
+            return self._f(y + v, forcing, 0) - centre
+
+        slope = None if self._problem.dy0 is None else torch.zeros_like(y)
+        problem = self._problem._replace(f=f, y0=disturbance.contiguous(), dy0=slope)
+        solution = self._solve(problem, steps, forcing.expand(-1, count + 1, -1))
+        growth = Growth(*map(Tensor.amax, solution.growth))
+        # The second way is for an f that saturates, and so has stopped the growth early.
+        limit = torch.minimum(2 * growth.early_peak, growth.start / (_FAR * _DISTURBANCE))
+        return _any(~(growth.peak <= limit) | ~growth.last_error.isfinite())
+
+    def _solve_with(self, substeps: int) -> Solution:
+        """The solution with shorter steps, and its states at the points of the result's grid."""
+        if substeps not in self._refined:
+            coarse = self._steps
+            steps = Steps(coarse.t0, coarse.h / substeps, coarse.count * substeps, coarse.stages)
+            # The rectangle rule holds a value until the next point; the trapezoid rule gives it
+            # half a step on either side.
+            shift = substeps // 2 if steps.stages == 2 else 0
+            points = (
+                torch.arange(steps.count + 1, device=self._forcing.device) + shift
+            ) // substeps
+            calls = itertools.count()
+
+            def f(_: Tensor, y: Tensor, forcing: Tensor) -> Tensor:
+                point = (steps.index(next(calls)) + shift) // substeps if self._draws else 0
+                return self._f(y, forcing, point)
+
+            problem = self._problem._replace(f=f)
+            states, growth = self._solve(problem, steps, self._forcing[:, points])
+            self._refined[substeps] = Solution(states[:, ::substeps].contiguous(), growth)
+        return self._refined[substeps]
+
+    def _solve(self, problem: Problem, steps: Steps, forcing: Tensor) -> Solution:
+        try:
+            return self._integrate(problem, steps, forcing.contiguous())
+        except SolverError:  # it stopped early, at a state that is not finite
+            lost = torch.full_like(problem.y0, math.nan)
+            states = lost[:, None].expand(-1, steps.count + 1, *lost.shape[1:])
+            return Solution(states, lost.expand(len(Growth._fields), *lost.shape))
+
+    def _f(self, y: Tensor, forcing: Tensor, seed: int) -> Tensor:
+        problem = self._problem
+        arguments = [forcing[:, :1].reshape(-1, *[1] * (y.ndim - 1)).clone(), y.clone()]
+        if problem.samples is not None:
+            arguments.append(forcing[:, 1:].clone())
+        if self._draws:
+            torch.default_generator.manual_seed(seed)
+            if y.is_cuda:
+                torch.cuda.default_generators[y.device.index].manual_seed(seed)
+        if self._compiled:
+            return problem.checked(problem.f(*arguments))
+        with torch.set_grad_enabled(self._grad_enabled):  # f may differentiate something itself
+            return problem.checked(problem.f(*arguments)).detach()
+
+    def _is_repeatable(self, y: Tensor) -> bool:
+        """Whether f gives the same twice, once torch's generators are seeded if it uses them."""
+        forcing = self._forcing[:, -1].expand(len(y), -1)
+
+        def differs() -> bool:
+            first, second = (self._f(y, forcing, 0) for _ in range(2))
+            return _any((first - second).abs() > _DISTURBANCE * first.abs().amax())
+
+        if not differs():
+            return True
+        self._draws = True
+        return not differs()
+
+    def _unstable(self, result: Solution, truth: Tensor, numbers: Tensor) -> SolverError:
+        steps, numbers = self._steps, numbers[:, None]
+        error, scale = ((x.abs() * numbers).nan_to_num(0) for x in (result.states - truth, truth))
+        time = steps.time(min(_steps_before(error > scale.amax()) + 1, steps.count))
+        return SolverError(
+            f"the explicit method is unstable by t = {time:.6g}: with the step h = {steps.h:.3g} "
+            f"its result grows away from the solution. {_REMEDY}.",
             time,
         )

@@ -19,6 +19,8 @@ class TorchStepper:
         self._states = [y0]
         self._modes = y0.new_zeros(*y0.shape, len(self._weights.loss))
         self._carried: torch.Tensor | None = None
+        self._guess = self._correction = self._gap = torch.zeros_like(y0)
+        self._defect = self._variation = self._error = self._guess  # as growth.py defines them
 
     def _add_up(self, rule: int, term: torch.Tensor) -> torch.Tensor:
         """Above order 1 the weights are differences, so the sums are running totals."""
@@ -30,8 +32,11 @@ class TorchStepper:
     def advance(self, f: torch.Tensor) -> torch.Tensor:
         weights, n = self._weights, len(self._states) - 1
         if self._carried is not None:
-            self._states.append(self._carried + weights.newest * f)
-            self._carried = None
+            self._correction = weights.newest * f
+            self._states.append(self._carried + self._correction)
+            gap = (self._states[-1] - self._guess).detach()
+            self._error = torch.maximum((gap - self._gap).abs(), self._defect.abs())
+            self._carried, self._gap = None, gap
             return self._states[-1].clone()
         base = self._y0 if self._drift is None else self._y0 + (n + 1) * self._drift
         if n == 0:
@@ -46,27 +51,23 @@ class TorchStepper:
                 point,
                 base + self._add_up(1, weights.latest[1] * f + older),
             )
+            defect = (weights.newest * f - self._correction).detach() if n else self._defect
         else:
-            self._guess = (point + 2 * self._states[-1] - self._states[max(n - 1, 0)]) / 2
+            defect = (point - self._states[-1]).detach() / 2
+            self._error = (defect - self._defect).abs()
             self._states.append(point)
+        if n >= 2:
+            self._variation = self._variation + (defect - self._defect).abs()
+        self._defect = defect
         return point.clone()
 
     def states_so_far(self) -> torch.Tensor:
         return torch.stack(self._states, 1)
 
     def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The states, and alarms as the kernels give them, but of the last step alone."""
+        """The states, and the fields of their Growth."""
         states = self.states_so_far()
-        last = states[:, -1].detach()
-        jump = self._guess.detach() - last
-        peaks = states.detach().abs().amax(1)
-        rough = jump.abs() > 0.1 * peaks
-        alarms = torch.stack(
-            [
-                rough * self._steps.count + (last - last),
-                rough * jump,
-                peaks,
-                rough * self._steps.count,
-            ]
-        )
-        return states, alarms.flatten()
+        sizes = states.detach().abs()
+        early = sizes[:, : self._steps.count // 2 + 1]
+        growth = [sizes[:, 0], early.amax(1), sizes.amax(1), self._variation, self._error]
+        return states, torch.stack(growth)
