@@ -404,6 +404,18 @@ def test_zeros_without_memory_give_a_zero_gradient(device, native, method):
     assert_all_close(gradients, [torch.zeros_like(x) for x in tensors], 0)
 
 
+def test_an_f_may_bring_batched_and_zero_cotangents_of_its_own():
+    def results(rate):
+        kept = []
+        y = solve(
+            lambda t, y: kept.append(y) or -rate * y.sgn(), [0, 1], [2.0], 0.6, 0.1, dtype=F64
+        )
+        return torch.cat([kept[3][0], kept[7][0], y[0, -1]]), kept[5][0]
+
+    rate = learnt(0.8)
+    assert_all_close(jacobian(results, rate, vectorize=True), jacobian(results, rate))
+
+
 @paths
 @pytest.mark.parametrize(("method", "evaluations"), [("pece", 20), ("euler", 10)])
 def test_last_path_reports_the_work(native, method, evaluations):

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .._torch_internals import after_backward_pass, backward_pass_id, direct_apply
+from .._torch_internals import after_backward_pass, backward_pass_id, direct_apply, is_batched
 from . import native
-from .cotangents import Cotangents, split
+from .cotangents import Cotangents, Gradients, split
 from .scheme import (
     Steps,
     initial_gradients,
@@ -79,25 +79,33 @@ class _Advance(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        shared, evaluation = ctx.step
-        running = shared.backward()
-        f = ctx.saved_tensors[0] if shared.keeps_values else None
-        results = []
-        for member, arguments in zip(running.members(gradient), running.adjoints, strict=True):
-            if member is None:
-                f_gradient = torch.empty(shared.shape, dtype=shared.dtype, device=shared.device)
-            else:
-                f_gradient = torch.empty_like(member)
-            arguments["point_gradient"], arguments["f_gradient"] = member, f_gradient
-            arguments["f"], arguments["evaluation"] = f, evaluation
-            if made := native.run("scheme_step_adjoint", shared.dtype, shared.device, arguments):
-                arguments |= native.fixed(made)
-            arguments["f_gradient"] = None  # or autograd would copy it
-            before: list[torch.Tensor | None] = [None]
-            if evaluation == 0:
-                before = initial_gradients(made["totals"], shared.shape, ctx.needs_input_grad[2:])
-            results.append((None, f_gradient, *before))
-        return results[0] if running.batch is None else tuple(running.batch.joined(results))
+        running = ctx.step[0].backward()
+        if running.batch is None and (gradient is None or not is_batched(gradient)):
+            return _retreat(ctx, gradient, running.adjoints[0])
+        members = running.members(gradient)
+        results = [_retreat(ctx, *pair) for pair in zip(members, running.adjoints, strict=True)]
+        return tuple(running.batch.joined(results))
+
+
+def _retreat(ctx: Any, gradient: torch.Tensor | None, arguments: dict[str, Any]) -> Gradients:
+    """The backward pass of an _Advance, for one cotangent."""
+    shared, evaluation = ctx.step
+    if gradient is None:
+        f_gradient = torch.empty(shared.shape, dtype=shared.dtype, device=shared.device)
+    else:
+        gradient = gradient.contiguous()
+        f_gradient = torch.empty_like(gradient)
+    if shared.keeps_values:
+        (arguments["f"],) = ctx.saved_tensors
+    arguments["point_gradient"], arguments["f_gradient"] = gradient, f_gradient
+    arguments["evaluation"] = evaluation
+    if made := native.run("scheme_step_adjoint", shared.dtype, shared.device, arguments):
+        arguments |= native.fixed(made)
+    arguments["f_gradient"] = None  # or autograd would copy it
+    if evaluation > 0:
+        return None, f_gradient, None
+    initial = initial_gradients(made["totals"], shared.shape, ctx.needs_input_grad[2:])
+    return None, f_gradient, *initial
 
 
 class _Finish(torch.autograd.Function):

@@ -152,14 +152,15 @@ class _Check:
             fall = (growth.peak / size(Growth(*coarser.growth).peak)).nan_to_num(1).clamp(max=1)
             holds = fall >= 1 - _AGREEMENT
             is_sound = GROWTH * growth.least_true_peak(alpha) >= torch.minimum(peak, growth.peak)
-            settled = is_sound & (holds | (substeps == ladder[-1]))
+            is_last = substeps == ladder[-1]
+            settled = is_sound & (holds | is_last)
             settled = settled | (distance <= _AGREEMENT * growth.peak)
             settled = pending & settled & ~growth.chatters() & growth.last_error.isfinite()
             # Richardson's extrapolation: the error in a rate of growth halves with the step.
             true_peak = torch.maximum(fall * growth.peak, growth.start)
             late, true_late = (size(self._late_peak(x)) for x in (result, finer))
             fails_to_decay = (late > growth.peak) & (late > _FAR * true_late)
-            far = settled & ((peak > GROWTH * true_peak) | fails_to_decay)
+            far = (pending if is_last else settled) & ((peak > GROWTH * true_peak) | fails_to_decay)
             # A stable scheme can overshoot, so short of _FAR it must also amplify its own error.
             if _any(far) and self._amplifies_error(result.states[:, -1], finer.states[:, -1], far):
                 raise self._unstable(result, finer.states, far)
