@@ -181,6 +181,12 @@ def test_a_second_solve_leaves_the_result_and_its_gradient_alone(monkeypatch, na
     assert_all_close(actual, results(), 0)
 
 
+def test_the_second_solves_of_a_compiled_f_are_compiled(monkeypatch):
+    monkeypatch.setattr(fixed_step, "Stepper", None)
+    with pytest.raises(SolverError, match="unstable"):
+        solve(rotation, [0, 50], [1.0, 0.0], 1.0, 0.0006, method="euler")
+
+
 @methods
 @pytest.mark.parametrize("steps", [1, 2, 3, 37])
 def test_the_kernels_measure_growth_as_plain_torch_does(monkeypatch, device, method, steps):

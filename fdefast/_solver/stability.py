@@ -220,11 +220,13 @@ class _Check:
             ) // substeps
             calls = itertools.count()
 
-            def f(_: Tensor, y: Tensor, forcing: Tensor) -> Tensor:
-                point = (steps.index(next(calls)) + shift) // substeps if self._draws else 0
-                return self._f(y, forcing, point)
+            def seeded(_: Tensor, y: Tensor, forcing: Tensor) -> Tensor:
+                return self._f(y, forcing, (steps.index(next(calls)) + shift) // substeps)
 
-            problem = self._problem._replace(f=f)
+            def compilable(_: Tensor, y: Tensor, forcing: Tensor) -> Tensor:
+                return self._f(y, forcing, 0)
+
+            problem = self._problem._replace(f=seeded if self._draws else compilable)
             states, growth = self._solve(problem, steps, self._forcing[:, points])
             self._refined[substeps] = Solution(states[:, ::substeps].contiguous(), growth)
         return self._refined[substeps]
