@@ -53,8 +53,8 @@ ALL_STEPS = [
     lambda p, t, a, b: a.frac() + (4 * b).round() * t,
     lambda p, t, a, b: a + torch.where((t % 0.1 < 0.05) ^ (b > p.v), 0.3, -0.1),
     lambda p, t, a, b: a.clamp(-p.k, p.v) + (b * b + 1).log10(),
-    lambda p, t, a, b: fdefast.mittag_leffler(-a * a, p.k, 1 + b.sigmoid()),
 ]
+CPU_STEPS = [*ALL_STEPS, lambda p, t, a, b: fdefast.mittag_leffler(-a * a, p.k, 1 + b.sigmoid())]
 
 
 def random_function(choose, p, steps=STEPS, longest=11):

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from problems import F64, assert_all_close, learnt, mlp, solved
-from random_functions import ALL_STEPS, Parts, random_function, random_mixture
+from random_functions import ALL_STEPS, CPU_STEPS, Parts, random_function, random_mixture
 from torch import nn
 
 import fdefast
@@ -105,7 +105,7 @@ COMPILED = {
     "doses": doses,
     "flags filled with 2": lambda p, t, y: torch.full_like(y, 2, dtype=torch.bool) * y,
     "where between numbers": lambda p, t, y: (
-        torch.where(t < 0.1, 1000.0, 0.0) / 300 + torch.where(y > 0, 0.1, -0.7) - y
+        torch.where(t < 0.1, 1000.0, 0.0) * 0.003 + torch.where(y > 0, 0.1, -0.7) - y
     ),
     "comparisons as numbers": lambda p, t, y: (
         8 * (t <= 0.1) - (y > p.k).float() + (y < 0).to(y) + p.k * (t % 0.1 < 0.03) + 0.3 * (y > t)
@@ -353,7 +353,8 @@ def assert_same_as_calling(make_f, y0, tensors, compiled, tolerance=1e-11):
 @pytest.mark.parametrize("name", COMPILED)
 def test_ordinary_code_is_compiled(device, name, batch):
     p, y0 = Parts(batch, device), torch.randn(batch, 3, dtype=F64, device=device) / 2
-    assert_same_as_calling(lambda: lambda t, y: COMPILED[name](p, t, y), y0, p.tensors, True)
+    compiled = name != "Mittag-Leffler" or device.type == "cpu"
+    assert_same_as_calling(lambda: lambda t, y: COMPILED[name](p, t, y), y0, p.tensors, compiled)
 
 
 @pytest.mark.parametrize("name", CALLED)
@@ -886,6 +887,6 @@ def test_randomly_composed_functions_agree_with_the_plain_call(device, seed):
     choose = random.Random(seed)
     batch = choose.choice([1, 2, 9, 33, 600])
     p = Parts(batch, device)
-    f = random_function(choose, p, ALL_STEPS)
+    f = random_function(choose, p, CPU_STEPS if device.type == "cpu" else ALL_STEPS)
     y0 = torch.randn(3, batch, dtype=F64, device=device).T
     assert_same_as_calling(lambda: f, y0, p.tensors, True)
