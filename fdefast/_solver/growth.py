@@ -41,13 +41,13 @@ class Growth(NamedTuple):
     def grows_late(self) -> Any:
         return self.peak > GROWTH * self.early_peak
 
-    def share_of_scheme(self, alpha: torch.Tensor) -> torch.Tensor:
-        """The most that the scheme may have added to the rate of growth, from 0 to 1."""
-        return ((self.variation + self.last_error) / (ROUGHNESS * alpha * self.peak)).clamp(max=1)
+    def roughness(self, alpha: Any) -> Any:
+        """The largest share of the rate of growth that may be the scheme's. From 1 on, all."""
+        return (self.variation + self.last_error) / self.peak / (ROUGHNESS * alpha)
 
     def least_true_peak(self, alpha: torch.Tensor) -> torch.Tensor:
         """The peak, less the scheme's share of a growth that goes on as in the second half."""
-        factor = (self.peak / self.early_peak) ** (2 * self.share_of_scheme(alpha))
+        factor = (self.peak / self.early_peak) ** (2 * self.roughness(alpha).clamp(max=1))
         return torch.where(self.grows_late() & (self.early_peak > 0), self.peak / factor, self.peak)
 
 
@@ -57,11 +57,9 @@ def whole_is_suspect(largest: Growth, alpha: float) -> bool:
         return True
     if largest.peak <= GROWTH * largest.start:
         return False
-    if 4 * largest.last_error > largest.peak:  # too few steps may have passed for any variation
-        return True
     # A small share of many e-foldings is still a large factor.
     foldings = 2 * math.log(largest.peak / largest.early_peak) if largest.early_peak else 1
-    return largest.variation * max(foldings, 1) > ROUGHNESS * alpha * largest.peak
+    return largest.roughness(alpha) * max(foldings, 1) > 1
 
 
 def suspect_numbers(growth: Growth, alpha: torch.Tensor) -> torch.Tensor:
@@ -69,4 +67,4 @@ def suspect_numbers(growth: Growth, alpha: torch.Tensor) -> torch.Tensor:
 
     Numbers that start from rest are left out, since every front that reaches one looks like that.
     """
-    return growth.grows_late() & (growth.share_of_scheme(alpha) == 1) & (growth.start > 0)
+    return growth.grows_late() & (growth.roughness(alpha) >= 1) & (growth.start > 0)

@@ -28,6 +28,7 @@ _AGREEMENT = 0.2  # two solves agree within this share of the peak
 _FAR = 10.0  # times the truth: a result this large is refused even if the scheme is stable
 _DISTURBANCE = 1e-3  # of the result's error: small, yet well above float32's rounding
 _DISTURBANCE_STEPS = 100  # at least
+_EXPLOSION = 1e3  # growth in the second half of a solve that noise does not give
 
 
 class Solution(NamedTuple):
@@ -64,7 +65,8 @@ def check_stability(
     if not whole and numbers is None:
         return
     check = _Check(problem, steps, inputs, integrate, compiled)
-    with torch.no_grad(), torch.random.fork_rng([growth.device] if growth.is_cuda else []):
+    devices = [growth.device] if growth.is_cuda else []
+    with torch.no_grad(), torch.random.fork_rng(devices, enabled=not compiled):
         check.judge(Solution(result.states.detach(), growth), whole, numbers)
 
 
@@ -126,7 +128,7 @@ class _Check:
             # Noise from a source of f's own shrinks with the step, as an instability would. All
             # that can be told from it is an explosion.
             growth = Growth(*map(Tensor.amax, result.growth))
-            if _any((growth.peak > _FAR**3 * growth.early_peak) & (growth.early_peak > 0)):
+            if _any((growth.peak > _EXPLOSION * growth.early_peak) & (growth.early_peak > 0)):
                 self._refuse_unless_growth_is_true(result, everything)
             return
         if self._draws:  # the result's own random numbers are not known
@@ -215,9 +217,7 @@ class _Check:
             # The rectangle rule holds a value until the next point; the trapezoid rule gives it
             # half a step on either side.
             shift = substeps // 2 if steps.stages == 2 else 0
-            points = (
-                torch.arange(steps.count + 1, device=self._forcing.device) + shift
-            ) // substeps
+            points = torch.arange(shift, shift + steps.count + 1) // substeps
             calls = itertools.count()
 
             def seeded(_: Tensor, y: Tensor, forcing: Tensor) -> Tensor:
@@ -244,7 +244,7 @@ class _Check:
         arguments = [forcing[:, :1].reshape(-1, *[1] * (y.ndim - 1)).clone(), y.clone()]
         if problem.samples is not None:
             arguments.append(forcing[:, 1:].clone())
-        if self._draws:
+        if self._draws:  # `seed` is the point of the result's grid
             torch.default_generator.manual_seed(seed)
             if y.is_cuda:
                 torch.cuda.default_generators[y.device.index].manual_seed(seed)
