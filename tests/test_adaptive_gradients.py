@@ -4,7 +4,6 @@ import gc
 import math
 import subprocess
 import sys
-import weakref
 
 import pytest
 import torch
@@ -196,8 +195,8 @@ def test_relu_networks_have_the_gradients_of_fine_fixed_steps():
 @pytest.mark.parametrize(("dtype", "rtol"), [(F32, 1e-4), (F32, 1e-6), (F64, 1e-8), (F64, 1e-11)])
 def test_rounding_is_not_taken_for_kinks(alpha, dtype, rtol):
     def panels(f):
-        y = solve(f, [0, 8], leaf([1.0], dtype), alpha, dy0=0, rtol=rtol)
-        return len(y.grad_fn.saved_tensors[1])
+        solve(f, [0, 8], leaf([1.0], dtype), alpha, dy0=0, rtol=rtol)
+        return fdefast.last_path().steps
 
     assert panels(lambda t, y: 3 - 7 * y + (y - 9).relu()) < 5 * panels(lambda t, y: 3 - 7 * y)
 
@@ -205,8 +204,8 @@ def test_rounding_is_not_taken_for_kinks(alpha, dtype, rtol):
 @pytest.mark.parametrize("rate", [2.0, 3.0, 4.0, 5.0])
 def test_a_tight_gradient_near_order_two_takes_few_steps(rate):
     k = leaf(rate)
-    y = solve(lambda t, y: -k * y, [0, 4], leaf([1.0]), leaf(1.9), dy0=0, rtol=1e-11)
-    assert len(y.grad_fn.saved_tensors[1]) < 50
+    solve(lambda t, y: -k * y, [0, 4], leaf([1.0]), leaf(1.9), dy0=0, rtol=1e-11)
+    assert fdefast.last_path().steps < 50
 
 
 def test_a_called_f_loads_no_heavy_module():
@@ -282,15 +281,21 @@ def test_solves_keep_nothing_of_each_other(native):
 
 @both_ways
 def test_a_solve_is_freed_without_the_collector(native):
-    k = leaf(1.0)
+    def step():
+        y = solve(lambda t, y: -k * y + p * (30 * t).sin(), [0, 1], [1.0], 0.5, native=native)
+        y.sum().backward(retain_graph=True)
+
+    def tensors():
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+
+    k, p = leaf(1.0), leaf(0.0)
+    step()
     gc.collect()
     gc.disable()
     try:
-        y = solve(lambda t, y: -k * y, [0, 1], [1.0], 0.5, native=native)
-        y.sum().backward(retain_graph=True)
-        references = [weakref.ref(x) for x in (y, *y.grad_fn.saved_tensors) if x is not None]
-        del y
-        assert not any(reference() is not None for reference in references)
+        before = tensors()
+        step()
+        assert tensors() == before
     finally:
         gc.enable()
 

@@ -14,8 +14,6 @@ sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed f
 from benchmarks.contract import MAY_REFUSE, judge
 from benchmarks.problems import FAMILIES, make_problem, make_reference
 
-pytestmark = pytest.mark.skip(reason="the adaptive method does not keep the contract yet")
-
 SEED, EACH = 1, 12
 
 

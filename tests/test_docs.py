@@ -28,7 +28,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-LAYERS = ["_kernels", "_recording", "_operators", "_solver", "_learning", "_discovery"]
+LAYERS = ["_kernels", "_recording", "_switches", "_operators", "_solver", "_learning", "_discovery"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -157,13 +157,13 @@ SURVEYS = {  # reads time, kinks, state switches, narrow features
     "threshold": (lambda t, y: y * (y > 0), "0111"),
     "learnt time": (lambda t, y: y * (t > P), "1111"),
     "branch": (lambda t, y: y if y[0] < 9 else t, "1111"),
-    "branch on time": (lambda t, y: y if t < 9 else y.sign(), "1111"),
+    "branch on time": (lambda t, y: y if t < 9 else y.sign(), "1011"),
     "custom Function": (lambda t, y: Doubled.apply(y), "1111"),
 }
 
 
 def surveyed(f):
-    value, found = survey(f, arguments_at(0.5, path(DOUBLE)[0]))
+    value, found, _ = survey(f, arguments_at(0.5, path(DOUBLE)[0]))
     torch.testing.assert_close(value, f(*arguments_at(0.5, path(DOUBLE)[0])))
     flags = found.reads_time, found.has_kinks, found.has_state_switches, found.has_narrow_features
     return "".join(str(int(x)) for x in flags)

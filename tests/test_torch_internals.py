@@ -64,8 +64,6 @@ def test_no_other_module_uses_a_private_name_of_torch():
         for path in PACKAGE.rglob("*.py")
     }
     assert uses.pop("_torch_internals.py")
-    # Drop this line with solve.py's own copy of outside_torch_compile.
-    assert uses.pop("_solver/solve.py") == ["'torch._dynamo'"]
     assert {name: found for name, found in uses.items() if found} == {}
 
 

@@ -7,18 +7,18 @@ namespace fdefast::collocation {
 
 class Band {
  public:
-  // Pivoting doubles the reach above the diagonal.
-  static int64_t numbers(int size, int reach) {
-    return int64_t(size) * lesser(size, 3 * reach + 1);
+  // Pivoting doubles the bandwidth above the diagonal.
+  static int64_t numbers(int size, int bandwidth) {
+    return int64_t(size) * lesser(size, 3 * bandwidth + 1);
   }
 
-  // A zero matrix with room for entries up to `reach` from the diagonal.
-  void reset(int size, int reach) {
+  // A zero matrix with room for entries up to `bandwidth` from the diagonal.
+  void reset(int size, int bandwidth) {
     size_ = size;
-    reach_ = reach;
-    stride_ = lesser(size, 3 * reach);
-    offset_ = stride_ == size ? 0 : reach;
-    entries_.assign(numbers(size, reach) + kWide, 0);
+    bandwidth_ = bandwidth;
+    stride_ = lesser(size, 3 * bandwidth);
+    offset_ = stride_ == size ? 0 : bandwidth;
+    entries_.assign(numbers(size, bandwidth) + kWide, 0);
     pivots_.resize(size);
     ends_.resize(size);
   }
@@ -64,9 +64,9 @@ class Band {
   }
 
  private:
-  int below(int k) const { return lesser(size_, k + reach_ + 1); }
+  int below(int k) const { return lesser(size_, k + bandwidth_ + 1); }
 
-  int size_ = 0, reach_ = 0, stride_ = 0, offset_ = 0;
+  int size_ = 0, bandwidth_ = 0, stride_ = 0, offset_ = 0;
   Vector entries_;
   std::vector<int> pivots_, ends_;
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <vector>
 
@@ -27,8 +28,8 @@ enum Outcome : int {
   kStalled,
   kDiverged,
   kTooLarge,
-  kRounded,
-  kJumpy
+  kJumpy,
+  kRounded
 };
 
 struct Failure {
@@ -86,69 +87,43 @@ class Largest {
 };
 
 // Calls body with the number of stages as a constant, so that its sums stay in registers.
-template <class F>
+template <int Stages = kMostStages, class F>
 FDE_DEVICE void with_stages(int stages, F body) {
-  switch (stages) {
-    case 1:
-      return body(std::integral_constant<int, 1>{});
-    case 2:
-      return body(std::integral_constant<int, 2>{});
-    case 5:
-      return body(std::integral_constant<int, 5>{});
-    case 8:
-      return body(std::integral_constant<int, 8>{});
-    default:
-      return body(std::integral_constant<int, kMostStages>{});
-  }
+  if (Stages == 1 || stages == Stages) return body(std::integral_constant<int, Stages>{});
+  if constexpr (Stages > 1) with_stages<Stages - 1>(stages, body);
 }
 
-// The nodes on [0, 1], the last at 1, with the tables of fdefast/_kernels/collocation.py.
-struct Nodes {
-  int s;
-  const double* at;           // [s]
-  const double* to_legendre;  // [s][s]: coefficient k of the polynomial through values j
-  const double* barycentric;  // [s + 1], for the points 0 and `at`
-  const double* tails;        // [2][s + 1]: the last two Legendre coefficients through those
+// What a panel starts at. After anything but kSmooth the solution is singular.
+enum Onset : int { kSmooth, kKink, kJump, kMovingJump };
 
-  explicit Nodes(Call& call)
-      : s(call.integer("stages")),
-        at(call.array<double>("nodes", s * (s + 4) + 3)),
-        to_legendre(at + s),
-        barycentric(to_legendre + s * s),
-        tails(barycentric + s + 1) {
-    with_stages(s, [&](auto stages) { require(s == stages, "no such number of stages"); });
-  }
+// fdefast/_kernels/collocation.py mirrors the layout.
+struct Panel {
+  double start, end;        // from the first time
+  double earliest, latest;  // of the times that f sees, which keeps it on one side of a jump
+  double onset;
 
-  bool starts_at_zero() const { return at[0] == 0; }
-
-  // The weights at x of the values at 0 and at the nodes.
-  void interpolate(double x, double* weights) const {
-    double product = starts_at_zero() ? 1 : x;
-    for (int i = 0; i < s; ++i) {
-      weights[i + 1] = product * barycentric[i + 1];
-      product *= x - at[i];
-    }
-    product = 1;
-    for (int i = s - 1; i >= 0; --i) {
-      weights[i + 1] *= product;
-      product *= x - at[i];
-    }
-    weights[0] = product * barycentric[0];
-  }
+  double h() const { return end - start; }
 };
 
-// A panel as the adjoint needs it. fdefast/_kernels/collocation.py mirrors the layout.
-struct Panel {
-  double start, end, h;        // from the first time. The last panel has no end
-  double times[kMostStages];   // as f sees them
-  double orders[kMostStages];  // where the order varies
+// Times at which f is evaluated together. fdefast/_kernels/collocation.py mirrors the layout.
+struct Points {
+  double count;
+  double offsets[kMostStages];  // from the first time
+  double times[kMostStages];    // as f sees them
+  double orders[kMostStages];   // where the order varies
+
+  void set(int i, const Panel& panel, double t0, double offset) {
+    count = i + 1;
+    times[i] = lesser(greater(t0 + offset, panel.earliest), panel.latest);
+    offsets[i] = times[i] == t0 + offset ? offset : times[i] - t0;
+  }
 };
 
 // What the caller does when it is called back; fdefast/_kernels/collocation.py mirrors it.
-enum Request : int { kEvaluate, kEvaluateNudged, kPull, kPullFinally, kOrders, kJacobians };
+enum Request : int { kEvaluate, kOrders, kJacobians, kProduct, kFinalProduct, kQuadratureError };
 
-inline void ask(Crew& crew, Request request, int64_t panel = 0) {
-  if (!crew.call_back(request, panel)) throw Failure{kInterrupted};
+inline void ask(Crew& crew, Request request, int64_t index = 0) {
+  if (!crew.call_back(request, index)) throw Failure{kInterrupted};
 }
 
 }  // namespace fdefast::collocation

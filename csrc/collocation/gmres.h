@@ -18,9 +18,14 @@ bool gmres(Vector& b, double target, double reduction, int most, F apply) {
   auto add = [&](Vector& x, double factor, const Vector& y) {
     each_pack(size, [&](size_t i) { store(&x[i], load(&x[i]) + factor * load(&y[i])); });
   };
+  // In units of b's largest entry, so that no square overflows.
+  Largest largest;
+  each_pack(size, [&](size_t i) { largest.see(math::abs(load(&b[i]))); });
+  const double unit = largest.value();
+  if (unit == 0 || unit == kInfinity) return unit == 0;
+  for (double& entry : b) entry /= unit;
   double length = std::sqrt(dot(b, b));
-  if (length == 0) return true;
-  target = greater(lesser(target, 0.1 * length), reduction * length);
+  target = greater(lesser(target / unit, 0.1 * length), reduction * length);
   std::vector<Vector> basis, triangle;
   Vector next = b, right{length}, cosines, sines;
   while (std::abs(right.back()) > target && int(basis.size()) < most) {
@@ -49,7 +54,7 @@ bool gmres(Vector& b, double target, double reduction, int most, F apply) {
   for (size_t k = basis.size(); k-- > 0;) {
     const double share = right[k] / triangle[k][k];
     for (size_t i = 0; i < k; ++i) right[i] -= share * triangle[k][i];
-    add(b, share, basis[k]);
+    add(b, share * unit, basis[k]);
   }
   return converged;
 }

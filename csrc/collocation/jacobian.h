@@ -6,14 +6,14 @@
 namespace fdefast::collocation {
 
 // Fills and factors I - J W for one row, with unknown (component, node) at component * s + node.
-// slope(node, i, j) is df_i / dy_j, up to `reach` apart; weight(node, other, j) is W for y_j.
+// slope(node, i, j) is df_i / dy_j, up to `bandwidth` apart; weight(node, other, j) is W for y_j.
 template <class Slope, class Weight>
-void factor_newton_matrix(Band& band, int s, int width, int reach, Slope slope, Weight weight) {
-  band.reset(s * width, s * (reach + 1) - 1);
+void factor_newton_matrix(Band& band, int s, int width, int bandwidth, Slope slope, Weight weight) {
+  band.reset(s * width, s * (bandwidth + 1) - 1);
   for (int i = 0; i < width; ++i) {
     for (int node = 0; node < s; ++node) {
       double* row = band.row(i * s + node);
-      for (int j = greater(0, i - reach); j <= lesser(width - 1, i + reach); ++j) {
+      for (int j = greater(0, i - bandwidth); j <= lesser(width - 1, i + bandwidth); ++j) {
         const double factor = slope(node, i, j);
         for (int other = 0; other < s; ++other)
           row[j * s + other] = -factor * weight(node, other, j);
@@ -24,18 +24,18 @@ void factor_newton_matrix(Band& band, int s, int width, int reach, Slope slope, 
   band.factor();
 }
 
-// Columns that are more than two reaches apart are probed together, as are all rows. Whatever
+// Columns that are more than two bandwidths apart are probed together, as are all rows. Whatever
 // couples them lands in the wrong place, so the result may be good for preconditioning only.
 class BandedJacobian {
  public:
-  static constexpr int kReach = 32, kColours = 2 * kReach + 1;
+  static constexpr int kBandwidth = 32, kColours = 2 * kBandwidth + 1;
 
   BandedJacobian(Columns columns, int s)
       : columns_(columns),
         s_(s),
         n_(columns.stride()),
         colours_(lesser(columns.width, kColours)),
-        reach_(columns.width <= kColours ? columns.width - 1 : kReach) {}
+        bandwidth_(columns.width <= kColours ? columns.width - 1 : kBandwidth) {}
 
   // difference(shift, out) gives f(Y + shift) - f(Y), for stage arrays; `steps` is per column.
   template <class F>
@@ -51,9 +51,10 @@ class BandedJacobian {
       }
       difference(shift.data(), &differences_[colour * size]);
     }
-    used_reach_ = 0;
+    used_bandwidth_ = 0;
     each_entry([&](int node, int first, int i, int j) {
-      if (slope(node, first, i, j) != 0) used_reach_ = greater(used_reach_, std::abs(i - j));
+      if (slope(node, first, i, j) != 0)
+        used_bandwidth_ = greater(used_bandwidth_, std::abs(i - j));
     });
   }
 
@@ -73,7 +74,7 @@ class BandedJacobian {
     size_t wrong = 0;
     for (size_t k = 0; k < miss.size(); ++k)
       wrong += std::abs(miss[k]) > 0.3 * std::abs(response[k]);
-    const int64_t numbers = Band::numbers(s_ * columns_.width, s_ * (used_reach_ + 1));
+    const int64_t numbers = Band::numbers(s_ * columns_.width, s_ * (used_bandwidth_ + 1));
     return wrong < 0.4 * s_ * columns_.count() && numbers * columns_.rows < (1 << 27);
   }
 
@@ -82,7 +83,7 @@ class BandedJacobian {
     for (int row = 0; row < columns_.rows; ++row) {
       const int first = row * columns_.width;
       factor_newton_matrix(
-          factors_[row], s_, columns_.width, used_reach_,
+          factors_[row], s_, columns_.width, used_bandwidth_,
           [&](int node, int i, int j) { return slope(node, first, i, j); },
           [&](int node, int other, int j) {
             return transposed ? weights.at(other, node, first + j)
@@ -123,7 +124,7 @@ class BandedJacobian {
     for (int node = 0; node < s_; ++node) {
       for (int first = 0; first < columns_.count(); first += width) {
         for (int i = 0; i < width; ++i) {
-          for (int j = greater(0, i - reach_); j <= lesser(width - 1, i + reach_); ++j) {
+          for (int j = greater(0, i - bandwidth_); j <= lesser(width - 1, i + bandwidth_); ++j) {
             body(node, first, i, j);
           }
         }
@@ -134,8 +135,8 @@ class BandedJacobian {
   const Columns columns_;
   const int s_;
   const size_t n_;
-  const int colours_, reach_;
-  int used_reach_ = 0;
+  const int colours_, bandwidth_;
+  int used_bandwidth_ = 0;
   Vector differences_;  // [colour] stage arrays
   Vector steps_, line_;
   std::vector<Band> factors_;

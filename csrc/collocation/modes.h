@@ -25,7 +25,7 @@ class Modes {
       if (last_h_ > 0) recall(first);
     }
     const Scheme::Reading reading = scheme_.reading(slope);
-    contract(scheme_.packs, reading.reach, &reading, out);
+    contract(scheme_.packs, reading.decay, &reading, out);
   }
 
   // Moves past the scheme's panel.
@@ -55,7 +55,7 @@ class Modes {
   void read_adjoint(const double* history_gradient) {
     keep(scheme_.packs);
     const Scheme::Reading reading = scheme_.reading(false);
-    spread(0, reading.reach, scheme_.writing(packs_).loss, &reading, history_gradient);
+    spread(0, reading.decay, scheme_.writing(packs_).loss, &reading, history_gradient);
   }
 
  private:
@@ -79,8 +79,7 @@ class Modes {
                             double* out) {
     with_stages(scheme_.s, [&](auto stages) {
       constexpr int kStages = stages;
-      for (size_t c = 0; c < columns_; ++c) {
-        Wide sums[kStages] = {};
+      auto sum_over_packs = [&](size_t c, Wide* sums) {
         for (int pack = 0; pack < packs; ++pack) {
           Wide value = load(mode(pack, c));
           if (reading) value *= coefficient(*reading, pack, c);
@@ -88,6 +87,22 @@ class Modes {
           FDE_UNROLL
           for (int i = 0; i < kStages; ++i) sums[i] += load(rows + i * kWide) * value;
         }
+      };
+      size_t c = 0;
+      // Summing the lanes of a pack of columns together takes a third of the shuffles.
+      for (; c + kWide <= columns_; c += kWide) {
+        Wide squares[kStages][kWide];
+        for (int lane = 0; lane < kWide; ++lane) {
+          Wide sums[kStages] = {};
+          sum_over_packs(c + lane, sums);
+          FDE_UNROLL
+          for (int i = 0; i < kStages; ++i) squares[i][lane] = sums[i];
+        }
+        for (int i = 0; i < kStages; ++i) store(out + i * stride_ + c, sums_of_lanes(squares[i]));
+      }
+      for (; c < columns_; ++c) {
+        Wide sums[kStages] = {};
+        sum_over_packs(c, sums);
         FDE_UNROLL
         for (int i = 0; i < kStages; ++i) out[i * stride_ + c] = sum_lanes(sums[i]);
       }

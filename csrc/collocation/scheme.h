@@ -14,6 +14,7 @@
 #include <map>
 
 #include "collocation/band.h"
+#include "collocation/nodes.h"
 #include "core/mode_ladder.h"
 
 namespace fdefast::collocation {
@@ -28,9 +29,9 @@ class StageMatrix {
     stride_ = round_up(int(order_of.size()), kWide);
     step_ = uniform ? 1 : stride_;
     entries_.resize(size_t(s) * s * step_);
-    const size_t columns = uniform ? 1 : order_of.size();
-    for (size_t k = 0; k < size_t(s * s); ++k) {
-      for (size_t c = 0; c < columns; ++c) entries_[k * step_ + c] = entry(order_of[c], k);
+    for (size_t k = 0; uniform && k < size_t(s * s); ++k) entries_[k] = entry(0, k);
+    for (size_t k = 0; !uniform && k < size_t(s * s); ++k) {
+      for (size_t c = 0; c < order_of.size(); ++c) entries_[k * step_ + c] = entry(order_of[c], k);
     }
   }
 
@@ -74,8 +75,8 @@ struct Method {
   bool differential, variable;
   double span, digits;  // the history is good to exp(-digits)
 
-  explicit Method(Call& call)
-      : nodes(call),
+  Method(Call& call, const Nodes& nodes)
+      : nodes(nodes),
         differential(call.integer("differential")),
         variable(call.integer("variable")),
         span(call.real("span")),
@@ -129,34 +130,48 @@ class Scheme {
     derive_units();
   }
 
-  void prepare(const Panel& panel) {
-    if (panel.h == h && !method.variable) return;
-    h = panel.h;
+  double highest_order() const { return *std::max_element(orders.begin(), orders.end()); }
+
+  // At order 1 the history is the last state. Reading it from there keeps the digits of a state
+  // that has become far smaller than y0.
+  bool is_memoryless(int order) const { return !method.differential && orders[order] == 1; }
+
+  // `varying` has the order at each node, where it varies.
+  void prepare(double length, const double* varying) {
+    if (length == h && !method.variable) return;
+    h = length;
     ++version;
     const double gap = h * method.nodes.at[method.nodes.starts_at_zero()];
     const double rungs = (std::log(method.digits / gap) - ladder_.log_top) / ladder_.spacing;
     packs = ceil_div(kSlow + greater(0, int(rungs)) + 1, kWide);
     while (int(rates_.size()) < packs * kWide) rates_.push_back(ladder_.rate(rates_.size()));
     if (method.variable) {
-      freeze_orders(panel.orders);
+      freeze_orders(varying);
     } else {
       scale_weights();
       extend_coefficients();
     }
-    set_reach();
-    if (method.variable) weigh_reach();
+    set_decay();
+    if (method.variable) weigh_decay();
     ready_packs_ = 0;
   }
 
-  // The history at node i is the sum over q of reach[i][q] coefficient[q] mode[q]. Tables over
+  // What a constant K of 1 adds to a column over the panel: h^a / Gamma(a + 1).
+  double gain(int column) const {
+    double sum = 0;
+    for (int j = 0; j < s; ++j) sum += weights.at(s - 1, j, column);
+    return sum;
+  }
+
+  // The history at node i is the sum over q of decay[i][q] coefficient[q] mode[q]. Tables over
   // modes come a pack at a time: [pack][s][kWide], and [pack][order][kWide].
   struct Reading {
-    const double *reach, *coefficients;
+    const double *decay, *coefficients;
     size_t pack_stride;
   };
   Reading reading(bool slope) const {
-    if (method.variable) return {reach_[slope].data(), ones_.data(), 0};
-    return {reach_[0].data(), coefficients_[slope].data(), orders.size() * kWide};
+    if (method.variable) return {decay_[slope].data(), ones_.data(), 0};
+    return {decay_[0].data(), coefficients_[slope].data(), orders.size() * kWide};
   }
 
   // Over this panel, mode += loss mode + sum_j moments[j] density[j].
@@ -182,25 +197,34 @@ class Scheme {
     constexpr double kLarge = 20;
     const Wide x = load(&rates_[pack * kWide]) * (length / 2), reciprocal = 1 / x;
     const Wide loss = math::expm1(greater(-2 * x, splat(-80.0)));
-    Wide m[kMostStages + 1] = {-0.5 * loss * reciprocal}, ratios[kMostStages] = {}, ratio{};
+    Wide m[kMostStages + 1] = {-0.5 * loss * reciprocal}, downward[kMostStages] = {};
     if (x[0] < kLarge) {
-      // Half of the slow rates are negative.
-      const int top = 8 + int(std::sqrt(s * s + 37 * std::clamp(x[kWide - 1], 0.0, kLarge)));
+      // Miller's recurrence for i_k / x^k, up to a factor. Half of the slow rates are negative.
+      const Wide small = lesser(x, splat(kLarge));
+      const int top = 8 + int(std::sqrt(s * s + 37 * greater(small[kWide - 1], 0.0)));
+      Wide above{}, current = splat(1.0);
       for (int k = top; k > 0; --k) {
-        ratio = x / (double(2 * k + 1) + x * ratio);
-        if (k < s) ratios[k] = ratio;
+        above = std::exchange(current, double(2 * k + 1) * current + small * small * above);
+        if (k <= s) downward[k - 1] = current;
       }
+      Wide factor = m[0] / downward[0];
+      for (int k = 1; k < s; ++k) downward[k] *= factor *= small;
     }
     for (int k = 1; k < s; ++k) {
       const Wide upward = k == 1 ? (1 + 0.5 * loss - m[0]) * reciprocal
                                  : m[k - 2] - double(2 * k - 1) * reciprocal * m[k - 1];
-      m[k] = select(x < kLarge, m[k - 1] * ratios[k], upward);
+      m[k] = select(x < kLarge, downward[k], upward);
     }
-    for (int j = 0; j < s; ++j) {
-      Wide sum{};
-      for (int k = 0; k < s; ++k) sum += m[k] * method.nodes.to_legendre[k * s + j];
-      store(out + j * kWide, sum * length);
-    }
+    with_stages(s, [&](auto stages) {
+      constexpr int kStages = stages;
+      Wide sums[kStages] = {};
+      for (int k = 0; k < kStages; ++k) {
+        FDE_UNROLL
+        for (int j = 0; j < kStages; ++j)
+          sums[j] += m[k] * method.nodes.to_legendre[k * kStages + j];
+      }
+      for (int j = 0; j < kStages; ++j) store(out + j * kWide, sums[j] * length);
+    });
     return loss;
   }
 
@@ -263,14 +287,14 @@ class Scheme {
   void fill_matrices(const std::vector<Dual>& powers) {
     const size_t size = s * s;
     auto fill = [&](StageMatrix& matrix, const Vector& unit, auto factor) {
-      Vector factors(powers.size());
-      for (size_t o = 0; o < powers.size(); ++o) factors[o] = factor(powers[o].value);
+      factors_.clear();
+      for (const Dual& power : powers) factors_.push_back(factor(power.value));
       matrix.fill(s, order_of, orders.size() == 1,
-                  [&](size_t o, size_t k) { return unit[o * size + k] * factors[o]; });
+                  [&](size_t o, size_t k) { return unit[o * size + k] * factors_[o]; });
     };
-    auto gain = [&](double power) { return method.differential ? h / power : power; };
-    fill(weights, derived_[0], gain);
-    fill(inverse, derived_[1], [&](double power) { return 1 / gain(power); });
+    auto scale = [&](double power) { return method.differential ? h / power : power; };
+    fill(weights, derived_[0], scale);
+    fill(inverse, derived_[1], [&](double power) { return 1 / scale(power); });
     if (method.differential) fill(to_density, derived_[2], [](double power) { return 1 / power; });
     if (wants_slopes_) {
       slopes.fill(s, order_of, orders.size() == 1,
@@ -279,9 +303,9 @@ class Scheme {
   }
 
   void scale_weights() {
-    std::vector<Dual> powers;
-    for (const Kernel& kernel : kernels_) powers.push_back(exp(kernel.order * std::log(h)));
-    fill_matrices(powers);
+    powers_.clear();
+    for (const Kernel& kernel : kernels_) powers_.push_back(exp(kernel.order * std::log(h)));
+    fill_matrices(powers_);
   }
 
   void freeze_orders(const double* alpha) {
@@ -309,24 +333,24 @@ class Scheme {
   }
 
   // A node at 0 repeats the last state, and so reads no history.
-  void set_reach() {
-    reach_[0].assign(size_t(packs) * s * kWide, 0);
+  void set_decay() {
+    decay_[0].assign(size_t(packs) * s * kWide, 0);
     for (int pack = 0; pack < packs; ++pack) {
       for (int i = method.nodes.starts_at_zero(); i < s; ++i) {
         const Wide z = load(&rates_[pack * kWide]) * (h * method.nodes.at[i]);
-        const Wide reach = math::exp(-lesser(z, splat(80.0)));
-        store(&reach_[0][(pack * s + i) * kWide], select(z < 80, reach, Wide{}));
+        const Wide decay = math::exp(-lesser(z, splat(80.0)));
+        store(&decay_[0][(pack * s + i) * kWide], select(z < 80, decay, Wide{}));
       }
     }
   }
 
   // Each node has its own order, so the coefficients go into its row.
-  void weigh_reach() {
-    reach_[1].resize(reach_[0].size());
-    for (size_t k = 0; k < reach_[0].size(); ++k) {
+  void weigh_decay() {
+    decay_[1].resize(decay_[0].size());
+    for (size_t k = 0; k < decay_[0].size(); ++k) {
       const Dual c = coefficient(kernels_[k / kWide % s], k / kWide / s * kWide + k % kWide);
-      reach_[1][k] = reach_[0][k] * c.slope;
-      reach_[0][k] *= c.value;
+      decay_[1][k] = decay_[0][k] * c.slope;
+      decay_[0][k] *= c.value;
     }
   }
 
@@ -334,8 +358,9 @@ class Scheme {
   const ModeLadder<kSlow, true> ladder_;
   std::vector<Kernel> kernels_;  // for each order, or each node
   std::vector<Dual> units_;      // [order][s][s]
-  Vector derived_[3], area_, ones_;
-  Vector rates_, reach_[2], coefficients_[2], moments_, loss_;
+  std::vector<Dual> powers_;
+  Vector derived_[3], area_, ones_, factors_;
+  Vector rates_, decay_[2], coefficients_[2], moments_, loss_;
   int ready_packs_ = 0;
 };
 

@@ -3,29 +3,32 @@
 // On a panel that the solution has passed, the tangents solve (I - J W) dK = J known + df/dp.
 #pragma once
 
-#include "collocation/solve.h"
+#include "collocation/march.h"
+#include "collocation/tiles.h"
 
 namespace fdefast::collocation {
 
 // Column (component, direction) is at component * padded + direction.
-class Tangents final : public Companion {
+class Tangents {
  public:
   // Fills [s][width][width + directions] with df/dy and df/d(direction), at the states y.
-  using Jacobians = std::function<void(const double* y, double* out)>;
+  using Jacobians = std::function<void(const Points& points, const double* y, double* out)>;
 
   // `seeds` is (3, width, directions): how y0, dy0 and the orders move with each direction.
-  Tangents(March& march, int directions, const double* seeds, const double* scales,
+  Tangents(Stepper& solution, int directions, const double* seeds, const double* scales,
            Jacobians jacobians)
-      : march_(march),
-        width_(march.columns.width),
-        s_(march.scheme.s),
+      : solution_(solution),
+        width_(solution.system.columns.width),
+        s_(solution.scheme.s),
         directions_(directions),
         padded_(round_up(directions, kWide)),
         order_of_(repeated_orders()),
-        track_(march.scheme, order_of_),
+        track_(solution.scheme, order_of_),
         jacobians_(std::move(jacobians)),
         scales_(scales),
         order_seeds_(track_.n),
+        absolute_(track_.n),
+        order_slopes_(solution.track.k.size()),
         slopes_(size_t(s_) * width_ * (width_ + directions) + kWide),
         line_(s_ * width_),
         motion_(width_) {
@@ -37,13 +40,15 @@ class Tangents final : public Companion {
     track_.begin();
   }
 
-  double attempt(const Panel& panel) override {
-    Track& values = march_.track;
-    const StageMatrix& weights = march_.scheme.weights;
+  // Solves the panel that the solution has just solved. Returns its error over its tolerance.
+  double attempt(const Panel& panel, const LocalError& of_values) {
+    Track& values = solution_.track;
+    const Plan& plan = solution_.system.plan;
+    const StageMatrix& weights = solution_.scheme.weights;
     const size_t n = track_.n;
-    track_.open(panel, nullptr);
-    const double* order_slopes = march_.order_slopes();
-    jacobians_(values.y(), slopes_.data());
+    track_.open(panel.start);
+    values.order_slope(order_slopes_.data());
+    jacobians_(solution_.points, values.y(), slopes_.data());
     factor_newton_matrix(
         band_, s_, width_, width_ - 1, [&](int node, int i, int j) { return row(node, i)[j]; },
         [&](int node, int other, int j) { return weights.at(node, other, j); });
@@ -52,7 +57,7 @@ class Tangents final : public Companion {
       auto at = [&](Vector& array, int node, int i) { return &array[node * n + i * padded_ + d]; };
       for (int node = 0; node < s_; ++node) {
         for (int i = 0; i < width_; ++i) {
-          const Wide moved = load(at(order_seeds_, 0, i)) * order_slopes[node * values.n + i];
+          const Wide moved = load(at(order_seeds_, 0, i)) * order_slopes_[node * values.n + i];
           store(at(track_.known, node, i), load(at(track_.known, node, i)) + moved);
         }
         for (int i = 0; i < width_; ++i) {
@@ -73,16 +78,18 @@ class Tangents final : public Companion {
     });
     // A tangent that starts at zero is measured by the effect of changing its parameter by its
     // size.
-    const double rtol = kLeeway * march_.rtol();
+    const double rtol = kLeeway * plan.rtol;
     for (int i = 0; i < width_; ++i) {
-      const double slack = rtol * values.peak[i] + kLeeway * values.slack[i];
-      for (int d = 0; d < directions_; ++d) track_.slack[i * padded_ + d] = slack / scales_[d];
+      const double error =
+          rtol * values.peak[i] + kLeeway * (plan.atol + solution_.system.noise[i]);
+      for (int d = 0; d < directions_; ++d) absolute_[i * padded_ + d] = error / scales_[d];
     }
-    return march_.error(track_, rtol, nullptr);
+    return error_norm(track_, rtol, absolute_, [&](size_t c) {
+      return of_values.shares()[order_of_[c]] * truncation_error(track_, c);
+    });
   }
 
-  void close() override { track_.close(); }
-  bool yield() override { return false; }
+  void close() { track_.close(); }
 
   // Writes (width, directions).
   void sample(const double* weights, double* out) const {
@@ -132,18 +139,18 @@ class Tangents final : public Companion {
 
   std::vector<int> repeated_orders() const {
     std::vector<int> orders;
-    for (int order : march_.scheme.order_of) orders.insert(orders.end(), padded_, order);
+    for (int order : solution_.scheme.order_of) orders.insert(orders.end(), padded_, order);
     return orders;
   }
 
   static constexpr double kLeeway = 5;
-  March& march_;
+  Stepper& solution_;
   const int width_, s_, directions_, padded_;
   const std::vector<int> order_of_;
   Track track_;
   const Jacobians jacobians_;
   const double* scales_;
-  Vector order_seeds_, slopes_;
+  Vector order_seeds_, absolute_, order_slopes_, slopes_;
   std::vector<Packed> line_, motion_;
   Band band_;
 };
@@ -178,47 +185,40 @@ struct Sensitivities {
     const int s = plan.method.nodes.s, count = s * plan.width * (plan.width + directions);
     const double* given = call.array<double>("jacobians", directions ? count : 0);
     run_guarded(call, 1, [&](int64_t, Crew& crew) {
-      CalledField field(crew, plan.mailbox, s, {1, plan.width});
-      run(crew, field, [&](const double* y, double* out) {
-        field.exchange(kJacobians, y, nullptr);
+      CalledField field(crew, plan.mailbox, {1, plan.width});
+      run(crew, field, [&](const Points& points, const double* y, double* out) {
+        plan.mailbox.post(points);
+        field.exchange(kJacobians, s, y, nullptr);
         std::copy_n(given, count, out);
       });
     });
   }
 
-  // A link is (source, parameter, weight). The sources are the gradients of the pool's matrices,
-  // then those of the program's constants.
+  // A link is (place in the pool, parameter, weight).
   void run_recorded(Call& call) const {
     const DrivenProgram<double> forward(call, false);
-    std::optional<DrivenProgram<double>> backward;
-    if (directions) backward.emplace(call, true);
+    std::optional<ReverseProgram<double>> backward;
+    if (directions) backward.emplace(call);
     const double* links = call.array<double>("links", 3 * link_count);
-    const int pool = call.integer("gradient_count"), width = plan.width;
-    const size_t n = round_up(width, kWide);
+    const int width = plan.width;
     run_guarded(call, 1, [&](int64_t, Crew& crew) {
-      const Nodes& nodes = plan.method.nodes;
-      ProgramField<double> field(crew, forward, nodes, nullptr);
+      ProgramField<double> field(crew, forward);
       field.enter(0, 1);
       if (!directions) return run(crew, field, nullptr);
-      Vector gradients(pool + kWide), seed(width);
-      ProgramField<double> reverse(crew, *backward, nodes, gradients.data());
+      Vector gradients(backward->pool_size + kWide), seed(width);
+      ReverseProgramField<double> reverse(crew, field, *backward, gradients.data(), nullptr);
       reverse.enter(0, 1);
-      field.second = &reverse;
-      run(crew, field, [&](const double* y, double* out) {
-        Vector& constants = reverse.constants_gradient;
-        for (int k = 0; k < nodes.s * width; ++k, out += width + directions) {
+      run(crew, field, [&](const Points& points, const double* y, double* out) {
+        reverse.linearise(plan.method.nodes, points, y, 0);
+        for (int k = 0; k < points.count * width; ++k, out += width + directions) {
           seed[k % width] = 1;
-          reverse.pull_at(k / width, y + k / width * n, seed.data(), out, true);
-          reverse.flush();
+          reverse.product_at(k / width, seed.data(), out, true);
+          reverse.collect();
           seed[k % width] = 0;
           std::fill_n(out + width, parameters, 0);
-          for (const double* link = links; link < links + 3 * link_count; link += 3) {
-            const int source = int(link[0]);
-            out[width + int(link[1])] +=
-                link[2] * (source < pool ? gradients[source] : constants[source - pool]);
-          }
+          for (const double* link = links; link < links + 3 * link_count; link += 3)
+            out[width + int(link[1])] += link[2] * gradients[int(link[0])];
           std::fill(gradients.begin(), gradients.end(), 0);
-          std::fill(constants.begin(), constants.end(), 0);
         }
       });
     });
@@ -226,18 +226,24 @@ struct Sensitivities {
 
   void run(Crew& crew, Field& field, const Tangents::Jacobians& jacobians) const {
     const int width = plan.width;
-    March march(plan, crew, field, 0, 1, directions > 0);
-    std::copy_n(y0, width, march.track.start.begin());
-    std::copy_n(dy0, width, march.track.slope.begin());
+    System system(plan, crew, field, 0, 1);
+    Stepper solution(system, plan.method, y0, dy0, directions > 0);
     std::copy_n(y0, width, states);
     std::copy_n(seeds, width * directions, jacobian);
     std::optional<Tangents> tangents;
-    if (directions) tangents.emplace(march, directions, seeds, scales, jacobians);
-    march.run(tangents ? &*tangents : nullptr, [&](const Panel& panel) {
-      plan.each_output(panel, 0, 1, [&](int, int64_t index, const double* weights) {
-        march.track.sample(weights, 0, width, states + index * width);
+    if (directions) tangents.emplace(solution, directions, seeds, scales, jacobians);
+    March march(solution, [&](const Panel& panel) {
+      plan.each_output(panel, 0, 1, [&](int, int, int64_t index, double time) {
+        double weights[kMostStages + 1];
+        plan.method.nodes.interpolate((time - panel.start) / panel.h(), weights);
+        solution.track.sample(weights, 0, width, states + index * width);
         if (tangents) tangents->sample(weights, jacobian + index * width * directions);
       });
+      if (tangents) tangents->close();
+    });
+    if (!tangents) return march.adaptively();
+    march.adaptively([&](const Panel& panel, const LocalError& of_values) {
+      return tangents->attempt(panel, of_values);
     });
   }
 };

@@ -10,15 +10,18 @@ class Track {
   Scheme& scheme;
   const int s;
   const size_t n;
+  const std::vector<int>& order_of;
   Vector start, slope;      // y0 and dy0, for each column
   Vector states;            // the last state, then the stage array Y
   Vector known, k, last_k;  // stage arrays, and K at the last state
-  Vector peak, slack;       // the largest magnitude so far, and the error that is always allowed
+  Vector peak;              // the largest magnitude before this panel
+  Vector scale;             // the same, or more where a rejected panel has shown what is to come
 
   Track(Scheme& scheme, const std::vector<int>& order_of)
       : scheme(scheme),
         s(scheme.s),
         n(round_up(order_of.size(), kWide)),
+        order_of(order_of),
         start(n),
         slope(n),
         states((s + 1) * n),
@@ -26,33 +29,33 @@ class Track {
         k(s * n),
         last_k(n),
         peak(n),
-        slack(n),
-        order_of_(order_of),
+        scale(n),
         modes_(scheme, order_of),
         history_(s * n),
-        drift_(*std::max_element(scheme.orders.begin(), scheme.orders.end()) > 1 ? order_of.size()
-                                                                                 : 0) {}
+        memoryless_(n) {
+    for (size_t c = 0; c < order_of.size(); ++c) memoryless_[c] = scheme.is_memoryless(order_of[c]);
+  }
 
   double* y() { return &states[n]; }
+  const double* y() const { return &states[n]; }
 
   // Call once `start` is set.
   void begin() {
-    for (size_t c = 0; c < n; ++c) peak[c] = std::abs(states[c] = start[c]);
+    for (size_t c = 0; c < n; ++c) scale[c] = peak[c] = std::abs(states[c] = start[c]);
   }
 
-  // Sets `known`, and a guess at K, for the panel that the scheme is prepared for. `added` is a
-  // stage array to add to the history, or null.
-  void open(const Panel& panel, const double* added) {
+  // Sets `known`, and a guess at K, for the panel from `time` that the scheme is prepared for.
+  void open(double time) {
     const Nodes& nodes = scheme.method.nodes;
     const bool differential = scheme.method.differential;
     modes_.read(history_.data());
-    for (size_t i = 0; added && i < history_.size(); ++i) history_[i] += added[i];
     for (int i = 0; i < s; ++i) {
-      const double t = panel.start + panel.h * nodes.at[i];
-      const bool repeats = differential || nodes.at[i] == 0;
+      const double t = time + scheme.h * nodes.at[i];
+      const double repeats = differential || nodes.at[i] == 0;
       each_pack(n, [&](size_t c) {
-        const Wide base = load(&start[c]) + t * load(&slope[c]);
-        store(&known[i * n + c], repeats ? load(&states[c]) : base + load(&history_[i * n + c]));
+        const Wide remembered = load(&start[c]) + t * load(&slope[c]) + load(&history_[i * n + c]);
+        store(&known[i * n + c],
+              select(load(&memoryless_[c]) + repeats > 0, load(&states[c]), remembered));
         store(&k[i * n + c], load(&last_k[c]));
       });
     }
@@ -63,58 +66,32 @@ class Track {
   void order_slope(double* out) {
     modes_.read(out, true);
     scheme.slopes.apply(density(), out, out);
+    // The last state has passed its own slope on already, where the history is read from it.
+    end_slope_.assign(out + (s - 1) * n, out + s * n);
+    for (size_t i = 0; !start_slope_.empty() && i < k.size(); i += n) {
+      for (size_t c = 0; c < n; ++c) out[i + c] -= memoryless_[c] * start_slope_[c];
+    }
   }
 
-  // The largest ratio of a column's error to its tolerance. The error is read off the last Legendre
-  // coefficients of the states, and off `extra` where there is one. `relief` scales
-  // it, for each order.
-  double error(double rtol, const double* extra, const Vector& relief) {
-    const double* tails = scheme.method.nodes.tails;
-    Largest largest;
-    each_pack(n, [&](size_t c) {
-      Wide last{}, before{}, most{};
-      for (int i = 1; i <= s; ++i) {
-        const Wide value = load(&states[i * n + c]), change = value - load(&states[c]);
-        before += tails[i] * change;
-        last += tails[s + 1 + i] * change;
-        most = greater(most, math::abs(value));
-      }
-      // The last coefficient alone may be small by chance.
-      Wide error = greater(math::abs(last), 0.1 * math::abs(before));
-      if (extra) error = greater(error, kRoughShare * load(extra + c));
-      // A column that leaves zero looks alike at every scale, so its first fair attempt sets one.
-      const Wide old = load(&peak[c]);
-      store(&peak[c], select((old == 0) & (error < 0.25 * most), 0.25 * most, old));
-      if (!relief.empty()) {
-        error *= make_pack<double>(
-            [&](int lane) { return relief[order_of_[lesser(c + lane, order_of_.size() - 1)]]; });
-      }
-      largest.see(error / (rtol * greater(old, most) + load(&slack[c]) + kTiny));
-    });
-    return largest.value();
+  // The largest magnitude at the nodes, for a pack of columns.
+  Wide magnitude(size_t c) const {
+    Wide most{};
+    for (int i = 1; i <= s; ++i) most = greater(most, math::abs(load(&states[i * n + c])));
+    return most;
   }
+
+  double history_rounding(int column) { return 0x1p-51 * modes_.slow_terms(column); }
 
   // Accepts the panel.
   void close() {
     modes_.write(density());
-    for (size_t c = 0; c < drift_.size(); ++c) {
-      if (scheme.orders[order_of_[c]] > 1)
-        drift_[c] = std::hypot(drift_[c], 4e-16 * modes_.slow_terms(c));
-    }
+    start_slope_.swap(end_slope_);
     each_pack(n, [&](size_t c) {
-      Wide most = load(&peak[c]);
-      for (int i = 1; i <= s; ++i) most = greater(most, math::abs(load(&states[i * n + c])));
-      store(&peak[c], most);
+      store(&peak[c], greater(load(&peak[c]), magnitude(c)));
+      store(&scale[c], greater(load(&scale[c]), load(&peak[c])));
       store(&states[c], load(&states[s * n + c]));
       store(&last_k[c], load(&k[(s - 1) * n + c]));
     });
-  }
-
-  bool has_drifted(double rtol, double atol) const {
-    for (size_t c = 0; c < drift_.size(); ++c) {
-      if (drift_[c] > rtol * peak[c] + atol + slack[c]) return true;
-    }
-    return false;
   }
 
   // Writes `count` columns from `first` on, with the weights of Nodes::interpolate.
@@ -128,8 +105,6 @@ class Track {
   }
 
  private:
-  static constexpr double kRoughShare = 0.7;
-
   const double* density() {
     if (!scheme.method.differential) return k.data();
     density_.resize(k.size());
@@ -138,10 +113,9 @@ class Track {
     return density_.data();
   }
 
-  const std::vector<int>& order_of_;
   Modes modes_;
-  Vector history_, density_;
-  Vector drift_;  // the rounding that the history has gathered, where it grows
+  Vector history_, density_, start_slope_, end_slope_;
+  Vector memoryless_;  // 1 or 0, for each column
 };
 
 }  // namespace fdefast::collocation

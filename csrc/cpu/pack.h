@@ -152,6 +152,21 @@ FDE_DEVICE Scalar<V> sum_lanes(V v) {
   }
 }
 
+// The pack whose lane i is sum_lanes(rows[i]). It overwrites the rows.
+template <class V, int N>
+FDE_DEVICE V sums_of_lanes(V (&rows)[N]) {
+  constexpr std::make_integer_sequence<int, N> kAll;
+  FDE_UNROLL
+  for (int half = N / 2; half > 0; half /= 2) {
+    FDE_UNROLL
+    for (int i = 0; i < half; ++i) {
+      rows[i] = detail::interleaved<0>(rows[i], rows[i + half], kAll) +
+                detail::interleaved<1>(rows[i], rows[i + half], kAll);
+    }
+  }
+  return rows[0];
+}
+
 // Whether a comparison of packs holds in some lane.
 template <class Mask>
 FDE_DEVICE bool any(Mask mask) {

@@ -62,6 +62,7 @@ class Assembly(NamedTuple):
     code: Indices
     places: Indices  # where in the pool the kernel's matrices and constants are
     learnt_places: Indices  # (1 or batch, learnt_width): where the constants' gradients go
+    gates: Indices  # (gates, 2): where each starts in the saved span, and its size
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -159,7 +160,12 @@ class _Assembler:
         )
         code = np.concatenate([np.array(words, dtype=np.int64), *self.tables])
         places = np.concatenate([*self.matrices, constant_places.ravel()])
-        return Assembly(layout, code, places, learnt_places)
+        gates = [
+            (self.offsets[x] - span, x.width * tiling.tile)
+            for x in (reverse.gates if reverse else ())
+            if x in saved
+        ]
+        return Assembly(layout, code, places, learnt_places, np.array(gates, np.int64))
 
     def _slots(self, value: Value) -> int:
         return _round_up(max(value.width, 1), self.alignment)

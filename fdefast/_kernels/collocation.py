@@ -9,23 +9,46 @@ import numpy as np
 import torch
 from numpy.polynomial import legendre
 
+from .._torch_internals import direct_apply
 from .native import launch
 
 MOST_STAGES = 12
-# A panel is its start, end and length, the times of its nodes, and their orders.
-PANEL_NUMBERS, START, LENGTH, TIMES, ORDERS = 3 + 2 * MOST_STAGES, 0, 2, 3, 3 + MOST_STAGES
 Arrays = dict[str, torch.Tensor]
+
+
+class Panel:
+    """The columns of an array of panels."""
+
+    START, END, EARLIEST, LATEST, ONSET, NUMBERS = range(6)
+
+
+class Points:
+    """Where the parts of the times that a kernel posts begin."""
+
+    COUNT, OFFSETS, TIMES, ORDERS, NUMBERS = 0, *range(1, 2 + 3 * MOST_STAGES, MOST_STAGES)
+
+
+class Report:
+    """The columns of what a solve says of each tile."""
+
+    ERROR, HELD_UNTIL, STEPS, REJECTED, EVALUATIONS, NUMBERS = range(6)
+
+
+class Onset:
+    """What a panel starts at."""
+
+    SMOOTH, KINK, JUMP, MOVING_JUMP = range(4)
 
 
 class Request(enum.IntEnum):
     """What a kernel asks of its callback."""
 
-    EVALUATE, EVALUATE_NUDGED, PULL, PULL_FINALLY, ORDERS, JACOBIANS = range(6)
+    EVALUATE, ORDERS, JACOBIANS, PRODUCT, FINAL_PRODUCT, QUADRATURE_ERROR = range(6)
 
 
 class Outcome(enum.IntEnum):
     DONE, INTERRUPTED, NOT_FINITE, COLLAPSED, STALLED = range(5)
-    DIVERGED, TOO_LARGE, ROUNDED, JUMPY = range(5, 9)
+    DIVERGED, TOO_LARGE, JUMPY, ROUNDED = range(5, 9)
 
 
 def _radau_nodes(stages: int) -> np.ndarray:
@@ -38,8 +61,8 @@ def _radau_nodes(stages: int) -> np.ndarray:
 @functools.cache
 def node_table(stages: int) -> torch.Tensor:
     """What `Nodes` reads: the trapezoid's two nodes, or else Radau's, with their tables."""
-    nodes = np.array([0.0, 1.0]) if stages == 2 else _radau_nodes(stages)
-    points = nodes if nodes[0] == 0 else np.append(0, nodes)
+    at = np.array([0.0, 1.0]) if stages == 2 else _radau_nodes(stages)
+    points = at if at[0] == 0 else np.append(0, at)
 
     def to_legendre(x: np.ndarray) -> np.ndarray:
         return np.linalg.inv(legendre.legvander(2 * x - 1, len(x) - 1))
@@ -47,7 +70,18 @@ def node_table(stages: int) -> torch.Tensor:
     barycentric = 1 / (points[:, None] - points + np.eye(len(points))).prod(1)
     dense = np.vstack([barycentric, to_legendre(points)[-2:]])
     dense = np.pad(dense, ((0, 0), (stages + 1 - len(points), 0)))
-    return torch.from_numpy(np.concatenate([nodes, to_legendre(nodes).ravel(), dense.ravel()]))
+    return torch.from_numpy(np.concatenate([at, to_legendre(at).ravel(), dense.ravel()]))
+
+
+def lagrange(points: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """(x, points): the weights at each x of the values at the points."""
+    others = ~np.eye(len(points), dtype=bool)
+    numerators = np.where(others, (x[:, None] - points)[:, None], 1).prod(2)
+    return numerators / np.where(others, points[:, None] - points, 1).prod(1)
+
+
+def nodes(stages: int) -> np.ndarray:
+    return node_table(stages).numpy()[:stages]
 
 
 Explain = Callable[[Outcome, float], Exception]
@@ -80,16 +114,18 @@ class _Attach(torch.autograd.Function):
                 "(create_graph=True). For second derivatives, pass h, and call solve inside "
                 "torch.func.grad, torch.func.hessian or the like."
             )
-        gradients = ctx.retreat(gradient.contiguous(), ctx.saved_tensors)
-        pairs = zip(gradients, ctx.needs_input_grad[1:], strict=True)
-        return None, *(value if needed else None for value, needed in pairs)
+        pairs = zip(ctx.retreat(gradient, ctx.saved_tensors), ctx.needs_input_grad[1:], strict=True)
+        return None, *[value if needed else None for value, needed in pairs]
+
+
+_apply = direct_apply(_Attach)
 
 
 def attach(
     states: torch.Tensor,
-    kept: Sequence[torch.Tensor | None],
+    kept: Sequence[torch.Tensor],
     retreat: Retreat,
     sources: Sequence[torch.Tensor | None],
 ) -> torch.Tensor:
     """Makes `states` depend on `sources`, whose gradients are retreat(its gradient, kept)."""
-    return _Attach.apply((states, kept, retreat), *sources)
+    return _apply((states, kept, retreat), *sources)

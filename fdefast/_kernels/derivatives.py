@@ -69,6 +69,49 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
     raise AssertionError(f"no derivative for operand {which} of {y.op}")
 
 
+def _gated_kinks(graph: Graph, forward: list[Value]) -> set[Value]:
+    """The ReLUs, absolute values and two-way choices whose slopes may be gates.
+
+    A gate passes gradients on the wrong side of its kink too, so no root or logarithm may follow.
+    And the gates of nested choices would multiply.
+    """
+    singular: set[Value] = set()
+    for value in reversed(forward):
+        if value.op in ("sqrt", "log", "log2", "log10", "power") or (
+            value in singular and not value.matrix
+        ):
+            singular.update(value.operands)
+        elif value.op == "divide":
+            singular.add(value.operands[1])
+    choices = {x for x in forward if x.op == "where"}
+    nested = {
+        y for x in choices for branch in choices.intersection(x.operands) for y in (x, branch)
+    }
+    bends = {x for x in graph.kinks if x.op in ("relu", "abs")}
+    kinks = {x for x in graph.kinks if x.op in ("less", "less_equal")}
+    return (bends | {x for x in choices - nested if x.operands[0] in kinks}) - singular
+
+
+def _times_gate(graph: Graph, y: Value, which: int, g: Value, gates: list[Value]) -> Value:
+    """As times_slope. A gate is a copy of a margin, which the solver replaces by its step."""
+    do = graph.apply
+
+    def gate(margin: Value) -> Value:
+        copy = Value("detach", margin.width, (margin, *do("add", margin, 0.0).operands[1:]))
+        if (known := graph.add(copy, ("gate", margin))) is copy:
+            gates.append(copy)
+        return known
+
+    x = y.operands[0]
+    if y.op == "relu":
+        return do("multiply", g, gate(x))
+    if y.op == "abs":
+        return do("multiply", g, do("subtract", gate(x), gate(do("subtract", 0.0, x))))
+    is_strict = x.op == "less"
+    step = gate(do("subtract", *(x.operands[::-1] if is_strict else x.operands)))
+    return do("multiply", g, step if is_strict == (which == 1) else do("subtract", 1.0, step))
+
+
 class Reverse(NamedTuple):
     """The values that turn `seed`, the gradient of a graph's result, into the other gradients."""
 
@@ -77,11 +120,15 @@ class Reverse(NamedTuple):
     inputs: Value | None
     constants: dict[Value, Value]
     outer_products: list[Value]  # for matrices and biases
+    gates: list[Value]  # see csrc/collocation/gates.h
 
 
-def reverse(graph: Graph, is_learnt: Callable[[Indices], bool], of_inputs: bool) -> Reverse:
+def reverse(
+    graph: Graph, is_learnt: Callable[[Indices], bool], of_inputs: bool, with_gates: bool = False
+) -> Reverse:
     """Extend the graph by its reverse. `is_learnt` says if places in the pool need gradients."""
     forward = graph.needed_for([graph.result])
+    gated, gates = _gated_kinks(graph, forward) if with_gates else set(), list[Value]()
 
     def has_learnt_numbers(value: Value) -> bool:
         if value.matrix:
@@ -129,14 +176,18 @@ def reverse(graph: Graph, is_learnt: Callable[[Indices], bool], of_inputs: bool)
         else:
             for which, operand in enumerate(value.operands):
                 if operand in active and (value.op, which) != ("where", 0):
-                    whole[operand].append(times_slope(graph, value, which, g))
+                    whole[operand].append(
+                        _times_gate(graph, value, which, g, gates)
+                        if value in gated and value.operands[0].width
+                        else times_slope(graph, value, which, g)
+                    )
     inputs = gradient(graph.inputs) if of_inputs else None
-    return Reverse(seed, gradient(graph.state), inputs, constants, outer_products)
+    return Reverse(seed, gradient(graph.state), inputs, constants, outer_products, gates)
 
 
 def reused(graph: Graph, reverse: Reverse, with_result: bool) -> list[Value]:
     """The computed values of the forward graph that its reverse reads."""
-    forward = graph.needed_for([graph.result])
+    forward = [*graph.needed_for([graph.result]), *reverse.gates]
     results = [reverse.state, reverse.inputs, *reverse.constants.values(), *reverse.outer_products]
     read = set(
         graph.needed_for([*filter(None, results), *[graph.result] * with_result], set(forward))

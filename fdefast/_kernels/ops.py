@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from .._torch_internals import is_inside_torch_func
-from .._torch_internals import is_transformed as is_transformed
 
 _LIBRARY = torch.library.Library("fdefast", "DEF")
 

@@ -10,7 +10,7 @@ import torch
 from . import derivatives, tiling
 from .assembly import Assembly, assemble
 from .graph import Graph, Indices
-from .native import Processor, keep_if_captured, processor
+from .native import Processor, fixed, keep_if_captured, processor
 
 # By whether it is a GPU: up to this, keeping what f computed beats working it out again.
 _TAPE_BYTES = {False: 32e6, True: 512e6}
@@ -22,6 +22,7 @@ class Wanted(NamedTuple):
     value: bool  # of f itself, for the order's gradient
     inputs: bool
     tensors: tuple[bool, ...]
+    gates: bool = False  # in place of the slopes of kinks; see csrc/collocation/gates.h
 
 
 class Program:
@@ -36,9 +37,9 @@ class Program:
         return _tiling(self.size, self.batch, processor(like.device), like.itemsize)[1]
 
     def executable(
-        self, like: torch.Tensor, wanted: "Wanted | None", evaluations: int
+        self, like: torch.Tensor, wanted: "Wanted | None", evaluations: int = 0
     ) -> "Executable":
-        """With `wanted` None there is no reverse program."""
+        """With `wanted` None there is no reverse program. `evaluations` would go on a tape."""
         chosen = _tiling(self.size, self.batch, processor(like.device), like.itemsize)[0]
         tape_bytes = evaluations * self.batch * self.size.slots * like.itemsize
         dearness = max(1, self.size.multiplications / self.size.slots / 16)  # of wide layers
@@ -76,6 +77,7 @@ class Direction:
         self.code = torch.from_numpy(assembly.code).to(device, torch.int32)
         self.places = torch.from_numpy(assembly.places).to(device, torch.int32)
         self.learnt_places = torch.from_numpy(assembly.learnt_places).to(device)
+        self.gates = assembly.gates
 
     def arguments(self, pool: torch.Tensor, second: bool = False) -> dict[str, Any]:
         """What TiledProgram reads."""
@@ -108,7 +110,7 @@ class Executable:
             def is_learnt(places: Indices) -> bool:
                 return bool(learnt[np.searchsorted(ends, places, side="right")].any())
 
-            reverse = derivatives.reverse(graph, is_learnt, wanted.inputs)
+            reverse = derivatives.reverse(graph, is_learnt, wanted.inputs, wanted.gates)
             saved = derivatives.reused(graph, reverse, wanted.value) if saves_values else []
             self.backward = Direction(assemble(graph, chosen, reverse, wanted.value, saved), device)
         self.forward = Direction(assemble(graph, chosen, saved=saved), device)
@@ -120,6 +122,31 @@ class Executable:
         """For each place in the pool, whether it gets a gradient."""
         sizes = [*self.sizes, self.pool_size - sum(self.sizes)]
         return torch.from_numpy(np.repeat([*self.learnt, False], sizes))
+
+    @functools.cached_property
+    def offsets(self) -> Indices:
+        """Where each tensor starts in the pool, and then where the last one ends."""
+        return np.cumsum([0, *self.sizes])
+
+    @functools.cached_property
+    def learnt_indices(self) -> Indices:
+        """Of the tensors that get a gradient, and have entries."""
+        return np.flatnonzero(np.logical_and(self.learnt, self.sizes))
+
+    @functools.cached_property
+    def _reverse_tables(self) -> dict[str, Any]:
+        places = self.backward.learnt_places.contiguous()
+        tables = {"places": places, "ends": torch.from_numpy(self.offsets[1:])}
+        tables["gates"] = torch.from_numpy(self.backward.gates)
+        return fixed(tables) | {
+            "gate_count": len(self.backward.gates),
+            "place_rows": len(places),
+            "pool_size": self.pool_size,
+        }
+
+    def reverse_arguments(self, pool: torch.Tensor) -> dict[str, Any]:
+        """What the collocation kernels' ReverseProgram reads."""
+        return self.backward.arguments(pool, second=True) | self._reverse_tables
 
     def pool(
         self, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...], like: torch.Tensor
@@ -142,7 +169,11 @@ class Executable:
             places = self.backward.learnt_places
             rows = made["constants_gradient"].view(layout.batch, -1).double()
             total.index_put_((places,), rows.sum_to_size(places.shape), accumulate=True)
-        pieces = total.to(dtype).split_with_sizes([*self.sizes, len(total) - sum(self.sizes)])
+        return self.split(total.to(dtype))
+
+    def split(self, total: torch.Tensor) -> list[torch.Tensor | None]:
+        """The gradient of each tensor, from that of the pool."""
+        pieces = total.split_with_sizes([*self.sizes, len(total) - sum(self.sizes)])
         return [
             (piece if len(shape) == 1 else piece.view(shape)) if wanted else None
             for piece, shape, wanted in zip(pieces, self.shapes, self.learnt, strict=False)

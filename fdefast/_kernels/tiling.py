@@ -5,8 +5,6 @@ from typing import NamedTuple
 from .graph import Graph
 from .native import Processor
 
-_KINKED = {"relu", "elu", "abs", "where", "less", "less_equal", "floor"}
-
 
 class Size(NamedTuple):
     """What one evaluation of f costs for one trajectory."""
@@ -41,7 +39,7 @@ def measure(graph: Graph) -> Size:
         graph.state.width,
         sum(width * matrix.columns for width, matrix in products),
         sum(matrix.rows * matrix.columns for _, matrix in products),
-        any(value.op in _KINKED for value in values),
+        bool(graph.kinks or graph.switches),
     )
 
 

@@ -54,7 +54,8 @@ class Predictor:
             grid = np.union1d(grid, knots[knots < times[-1]])
             u = np.stack([np.interp(grid, knots, series) for series in values.T], 1)[None]
         start, slope = (torch.tensor(x, device="cpu") for x in (y0, dy0))
-        y = solve(self.f, grid, start, self.alpha, u=u, dy0=slope)
+        # A fitted model may be chaotic, and its own uncertainty far exceeds the solver's.
+        y = solve(self.f, grid, start, self.alpha, u=u, dy0=slope, method="local")
         return y[0].numpy()[np.searchsorted(grid, times)]
 
     def _inputs(self, times: Array, given: Any) -> Sequence[_Samples | None]:

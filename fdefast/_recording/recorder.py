@@ -15,7 +15,7 @@ import torch
 from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
 from .._kernels.graph import Graph
-from .._torch_internals import has_saved_tensor_hooks
+from .._kernels.tracking import kept_in_memory
 from .dtypes import are_exact
 from .python_state import PythonState, code_of
 from .trace import Signature, Trace, Unsupported, WaryTrace
@@ -96,7 +96,7 @@ class Recorder:
     def _traced(
         self, trace: Trace, f: Callable[..., object], arguments: list[torch.Tensor]
     ) -> object:
-        with trace:
+        with kept_in_memory(), trace:
             result = f(*arguments)
         arguments.clear()
         if isinstance(result, torch.Tensor):
@@ -113,9 +113,7 @@ class Recorder:
             return False
         ((trace, signature),) = self._traces
         witness, _last.witness = getattr(_last, "witness", None), None
-        # A checkpoint's replay must save the same tensors, so it must call f as often.
-        may_repeat = witness and witness.code == self._code and not has_saved_tensor_hooks()
-        if witness and may_repeat and witness.agrees(trace, signature):
+        if witness and witness.code == self._code and witness.agrees(trace, signature):
             self._witness, self._needs_confirming = witness, witness.counts
             return False
         # Numpy can change these behind torch's back.
@@ -163,7 +161,7 @@ class Recorder:
         Only an f that is new, or that keeps a count, is called. In a training loop the next
         solve's first call would show a change anyway.
         """
-        if not self._needs_confirming or has_saved_tensor_hooks():  # as in `needs_second_call`
+        if not self._needs_confirming:
             return
         arguments = [x.detach() for x in self._arguments]
         self._traced(Trace(arguments), f, arguments)

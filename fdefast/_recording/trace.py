@@ -94,10 +94,10 @@ class Trace(TorchFunctionMode):
 
     def _refuse_if_kept(self, result: int) -> None:
         """A tensor that f stores, for a penalty say, would come from two evaluations only."""
-        counts = _holders(self._tracked)
+        counts = holders(self._tracked)
         if result >= 0:
             counts[result] -= 1
-        if max(counts) > _UNHELD:
+        if max(counts) > UNHELD:
             self.refusal = self.refusal or "it keeps a tensor that depends on t, y or u"
         self._tracked.clear()
 
@@ -108,9 +108,9 @@ class Trace(TorchFunctionMode):
         if kind is not Kind.PLAIN or not args or id(args[0]) not in self._names:
             if kind is Kind.IMPURE or (kind is Kind.DROPOUT and _drops(*args, **kwargs)):
                 raise Unsupported(f"it calls {name_of(func)}, which must run at every evaluation")
-            tensors = _tensors_in(args[:1] if kind is Kind.LIKE else (*args, *kwargs.values()))
+            tensors = tensors_in(args[:1] if kind is Kind.LIKE else (*args, *kwargs.values()))
             if kind is Kind.LIKE and name_of(func).startswith("new_"):
-                tensors = _tensors_in((*args[1:], *kwargs.values()))
+                tensors = tensors_in((*args[1:], *kwargs.values()))
             in_place = kind is Kind.IN_PLACE or kwargs.get("inplace")
             if self._names.keys().isdisjoint(map(id, tensors)):
                 for tensor in tensors:
@@ -173,7 +173,7 @@ class Trace(TorchFunctionMode):
             self.captured[id(tensor)] = tensor
 
     def _note_made(self, result: Any, kind: Kind) -> None:
-        for tensor in _tensors_in((result,)):
+        for tensor in tensors_in((result,)):
             if id(tensor) not in self.captured:
                 self._made[id(tensor)] = tensor
         if kind is Kind.BLANK:  # so that two calls of f make equal constants
@@ -268,12 +268,12 @@ _TAKE_INDICES = (
 _TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__"})
 
 
-def _holders(tensors: list[Any]) -> list[int]:
+def holders(tensors: list[Any]) -> list[int]:
     # While C++ holds a tensor, it holds one reference to the Python object too.
     return [sys.getrefcount(x) - (use_count(x) > 1) for x in tensors]
 
 
-(_UNHELD,) = _holders([torch.empty(0)])
+(UNHELD,) = holders([torch.empty(0)])
 
 
 def _drops(
@@ -282,11 +282,11 @@ def _drops(
     return bool(p and training and train)
 
 
-def _tensors_in(items: Any) -> list[torch.Tensor]:
+def tensors_in(items: Any) -> list[torch.Tensor]:
     found = []
     for item in items:
         if isinstance(item, torch.Tensor):
             found.append(item)
         elif isinstance(item, tuple | list):
-            found += _tensors_in(item)
+            found += tensors_in(item)
     return found

@@ -17,7 +17,7 @@ from .symbols import Builder, Symbol
 from .trace import Signature, Unsupported, first_aliases
 
 # These only move numbers about, so torch can run them on a symbol's entries.
-_MOVES = frozenset(
+MOVES = frozenset(
     {"__getitem__", "select", "narrow", "index_select", "gather", "take_along_dim", "diagonal"}
     | {"unbind", "split", "split_with_sizes", "chunk", "tensor_split", "hsplit"}
     | {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"}
@@ -160,7 +160,7 @@ class _Replay:
             isinstance(x, Symbol) for x in (args[1] if type(args[1]) is tuple else args[1:2])
         ):
             raise Unsupported("it indexes with a tensor that depends on t, y or u")
-        if name in _MOVES:
+        if name in MOVES:
             options = [*args[1:], *(x for k, x in kwargs.items() if k not in ("input", "tensors"))]
             if not name.endswith(_MOVES_OF_SEVERAL) and not _are_plain(options):
                 raise TypeError

@@ -16,6 +16,7 @@ from .._kernels.compiled_loop import Recorded, solve_compiled
 from .._kernels.native import has_kernels
 from .._kernels.scheme import Steps
 from .._kernels.stepper import Stepper
+from .._kernels.tracking import kept_in_memory
 from .._recording import Recorder
 from .._torch_internals import is_transformed
 from .grid import inputs_on_grid
@@ -98,7 +99,8 @@ class _Run:
         elif torch.is_autocast_enabled(device.type):
             self.refusal = "autocast is on"
         else:
-            self.refusal = self._record(forced=bool(native))
+            with kept_in_memory():
+                self.refusal = self._record(forced=bool(native))
 
     def solution(self, report: Progress) -> Solution:
         return Solution(*(self._call_f(report) if self.refusal else self._compiled(report)))

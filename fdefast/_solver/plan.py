@@ -8,14 +8,18 @@ import numpy as np
 import torch
 
 from .._arguments import positive_number, real_tensor
-from .._kernels.collocation import PANEL_NUMBERS, Outcome, node_table
+from .._kernels.collocation import Outcome, node_table, nodes
 from .._kernels.scheme import Steps
+from . import stops, tuning
 from .errors import SolverError
 from .grid import memory_of
 from .interpolation import interpolate
 from .problem import Problem, Times
 
 IMPLICIT_STAGES = {"trapezoid": 2, "l1": 1}
+# Down to each rtol, the nodes of a step and of its check. With one node fewer, the check's error
+# is often much like the solution's. But two fewer of twelve would set off needless refinements.
+_STAGES = ((1e-5, 6, 4), (1e-9, 8, 6), (0, 12, 11))
 _WIDEST_UNSEEN_PULSE = 1 / 20  # of the span
 _MOST_PANELS = 10_000_000
 
@@ -27,27 +31,28 @@ class Control(NamedTuple):
     atol: float
     breakpoints: Times
     max_step: float
+    is_checked: bool  # by a second solve
 
 
-def _rounding(problem: Problem) -> float:
+def rounding(problem: Problem) -> float:
     """The relative rounding of f's values."""
     device = problem.y0.device.type
     narrowed = problem.dtype is torch.float32 and torch.is_autocast_enabled(device)
     return torch.finfo(torch.get_autocast_dtype(device) if narrowed else problem.dtype).eps
 
 
-def _or_wider(problem: Problem) -> str:
-    return "" if problem.dtype is torch.float64 else ", or solve in float64"
+def or_wider(dtype: torch.dtype) -> str:
+    return "" if dtype is torch.float64 else ", or solve in float64"
 
 
 def make_control(
-    problem: Problem, rtol: Any, atol: Any, breakpoints: Any, max_step: Any
+    problem: Problem, rtol: Any, atol: Any, breakpoints: Any, max_step: Any, is_checked: bool
 ) -> Control:
     def tolerance(name: str, value: Any) -> float:
         is_zero = isinstance(value, int | float) and value == 0
         return 0.0 if is_zero else positive_number(name, value)
 
-    eps = _rounding(problem)
+    eps = rounding(problem)
     absolute = 0.0 if atol is None else tolerance("atol", atol)
     if rtol is None:
         relative = 1e-8 if problem.dtype is torch.float64 else max(1e-4, 8 * eps)
@@ -59,105 +64,131 @@ def make_control(
     if relative < least and not absolute:
         raise SolverError(
             f"rtol = {relative:.3g} cannot be met at the precision of f, whose rounding allows "
-            f"{least:.2g}. Raise rtol{_or_wider(problem)}.",
+            f"{least:.2g}. Raise rtol{or_wider(problem.dtype)}.",
             float(problem.times[0, 0]),
         )
     jumps = np.zeros(0)
     if breakpoints is not None:
-        jumps = real_tensor("breakpoints", breakpoints).detach().cpu().double().numpy().ravel()
+        jumps = real_tensor("breakpoints", breakpoints).double().numpy(force=True).ravel()
         if not np.isfinite(jumps).all():
             raise ValueError("breakpoints must be finite")
     cap = math.inf if max_step in (None, math.inf) else positive_number("max_step", max_step)
     if (problem.times.max() - problem.times[0, 0]) / cap > _MOST_PANELS:
         raise ValueError(f"max_step, {cap:.3g}, makes more than {_MOST_PANELS:,} steps: raise it")
-    return Control(relative, absolute, jumps, cap)
+    return Control(relative, absolute, jumps, cap, is_checked)
 
 
 @functools.cache
 def _widest_gap(stages: int) -> float:
-    return float(np.diff(node_table(stages)[:stages].numpy()).max())
+    return float(np.diff(nodes(stages)).max())
+
+
+@functools.cache
+def _as_tensor(constants: tuning.Steps) -> torch.Tensor:
+    return torch.tensor(constants, dtype=torch.float64, device="cpu")
 
 
 class Plan:
-    """`arguments` is what the kernels' Plan reads, but for the orders and the way to f."""
+    """`arguments` is what the kernels' Plan reads, but for the orders and what depends on f."""
 
     def __init__(
         self, problem: Problem, how: Control | Steps, variable: bool, highest_order: float
     ) -> None:
-        self.problem, self.how = problem, how
-        self.t0 = float(problem.times[0, 0])
+        self.problem, self.how, self.tuning = problem, how, tuning.TUNING
+        self.t0 = problem.times.item(0)
         offsets = problem.times - self.t0
-        span, eps = float(offsets[:, -1].max()), _rounding(problem)
+        self.span, self.eps = max(offsets[:, -1].tolist()), rounding(problem)
         self.knots, self.samples = _on_shared_knots(offsets, problem.samples)
+        self.highest_order, self.check_stages = highest_order, 0
         if isinstance(how, Steps):
-            self.stages, self.rtol, atol = how.stages, eps, 0.0
-            steps, longest, span = how.count, how.h, how.h * how.count
-            stops = np.array([[span, -math.inf, math.inf]])
+            self.stages, self.rtol, self.atol = how.stages, self.eps, 0.0
+            steps, longest, self.span = how.count, how.h, how.h * how.count
         else:
-            self.rtol, atol, steps = how.rtol, how.atol, 0
-            rough = how.rtol or (1e-4 if eps > 1e-10 else 1e-8)
-            self.stages = 5 if rough >= 1e-5 else 8 if rough >= 1e-9 else 12
-            unseen = 0.99 * span * _WIDEST_UNSEEN_PULSE / _widest_gap(self.stages)
-            longest, stops = min(how.max_step, unseen), self._stops(how.breakpoints, span)
-        # Above order 1 the history's terms grow and cancel, so it needs every digit.
-        history_error = max(self.rtol * 1e-3, 1e-16) if highest_order <= 1 else 1e-16
-        self.panel = torch.zeros(PANEL_NUMBERS, dtype=torch.float64, device="cpu")
+            self.rtol, self.atol, steps = how.rtol, how.atol, 0
+            rough = how.rtol or (1e-4 if self.eps > 1e-10 else 1e-8)
+            self.stages, fewer = next(x[1:] for x in _STAGES if rough >= x[0])
+            self.check_stages = fewer if how.is_checked else 0
+            unseen = 0.99 * self.span * _WIDEST_UNSEEN_PULSE / _widest_gap(self.stages)
+            longest = min(how.max_step, unseen)
+        share = self.tuning.checks.value_share
         self.arguments: dict[str, Any] = {
             "stages": self.stages,
             "nodes": node_table(self.stages),
+            "check_stages": self.check_stages,
+            "check_nodes": node_table(self.check_stages or 1),
+            "check_rtol": share * max(self.rtol, 1e-13),
+            "check_atol": share * self.atol,
+            "tuning": _as_tensor(self.tuning.steps),
             "differential": variable or self.stages == 1,
             "variable": variable,
-            "span": span,
-            "digits": -math.log(min(history_error, 1e-6)),
+            "span": self.span,
             "batch": len(problem.y0),
-            "width": problem.y0[0].numel(),
+            "width": problem.y0.numel() // len(problem.y0),
             "times": torch.from_numpy(offsets),
             "time_rows": len(offsets),
             "time_count": offsets.shape[1],
-            "stops": torch.from_numpy(stops),
-            "stop_count": len(stops),
             "steps": steps,
             "t0": self.t0,
-            "rtol": self.rtol,
-            "atol": atol,
-            "eps": eps,
             "max_step": longest,
-            "watched_from": max(1e-100 * span, min(1e-6 * span, float(offsets[:, 1].min()))),
             "most_bytes": memory_of(torch.device("cpu")) / 4,
-            "panel": self.panel,
             "knots": torch.from_numpy(self.knots),
             "knot_count": len(self.knots),
             "input_rows": 0 if self.samples is None else len(self.samples),
         }
 
-    def _stops(self, jumps: Times, span: float) -> np.ndarray:
-        """Rows of where a panel must end, and the earliest and latest time for f until then."""
-        real = np.float64 if self.problem.dtype is torch.float64 else np.float32
-        end = float(self.problem.times[:, -1].max())
-        if self.samples is None and not len(jumps):
-            return np.array([[span, -math.inf, np.nextafter(real(end), real(-math.inf))]])
-        jumps = np.append(np.unique(jumps[(jumps > self.t0) & (jumps < end)]), end)
-        offsets = np.union1d(jumps - self.t0, self._kinks())
-        latest, earliest = np.full(len(offsets), np.inf), np.full(len(offsets) + 1, -np.inf)
-        at = np.searchsorted(offsets, jumps - self.t0)
-        latest[at] = np.nextafter(jumps.astype(real), real(-np.inf))
-        earliest[at + 1] = np.nextafter(jumps.astype(real), real(np.inf))
-        return np.column_stack([offsets, earliest[:-1], latest])
+    def accuracy(
+        self, eps: float, has_kinks: bool, strictness: float = 1, tightening: float = 1
+    ) -> dict[str, float]:
+        """The tolerances of a step, for an f that rounds by `eps`.
 
-    def _kinks(self) -> Times:
-        if self.samples is None:
-            return np.zeros(0)
-        if self.samples.requires_grad and torch.is_grad_enabled():
-            return self.knots[1:-1]
-        moves = (self.samples.diff(dim=1) != 0).any(2).any(0).cpu().numpy()
-        return self.knots[1:-1][moves[1:] | moves[:-1]]
+        `strictness` scales them all. `tightening` scales those of the errors that a shorter step
+        does not lessen: the history's, and the iteration's.
+        """
+        checks, rtol, atol, polish = self.tuning.checks, eps, 0.0, 0.0
+        if isinstance(self.how, Control):
+            share = checks.kink_share if has_kinks else checks.step_share
+            least = min(share * self.rtol, 8 * eps)
+            rtol, atol = max(strictness * share * self.rtol, least, 2 * eps), share * self.atol
+            polish = checks.dip_accuracy if tightening == 1 else rtol * tightening
+        # Above order 1 the history's terms grow and cancel, so it needs every digit.
+        history_error = 1e-3 * self.rtol * strictness * tightening * (self.highest_order <= 1)
+        digits = -math.log(min(max(history_error, 1e-16), 1e-6))
+        return {"eps": eps, "rtol": rtol, "atol": atol, "polish": polish, "digits": digits}
+
+    def stops(self, dtype: torch.dtype, *further: Times) -> dict[str, Any]:
+        """Where steps must end, for an f that gets its times in that dtype."""
+        rows = stops.ends(self.span)
+        if isinstance(self.how, Control):
+            real = np.float64 if dtype is torch.float64 else np.float32
+            # A jump at the last time has no effect yet.
+            rows[1, 1] = np.nextafter(real(self.t0 + self.span), real(-math.inf))
+            if len(self.how.breakpoints):
+                further += (stops.at_breakpoints(self.problem, self.how.breakpoints, real),)
+            if self.samples is not None:
+                further += (stops.at_knots(self.knots, self.samples),)
+            rows = stops.in_order(rows, *further) if further else rows
+        return {"stops": torch.from_numpy(rows), "stop_count": len(rows)}
+
+    def node_times(self, panels: Times, stages: int) -> tuple[Times, Times]:
+        """(panels, stages): as offsets from the start, and as f sees them."""
+        start, end, earliest, latest = panels.T[:4, :, None]
+        offsets = start + (self.how.h if isinstance(self.how, Steps) else end - start) * nodes(
+            stages
+        )
+        times = np.minimum(np.maximum(self.t0 + offsets, earliest), latest)
+        return np.where(times == self.t0 + offsets, offsets, times - self.t0), times
+
+    def resolves_time(self, eps: float) -> bool:
+        """Whether times that round by `eps` place a step to within the tolerance."""
+        rounded = eps * max(abs(self.t0), abs(self.t0 + self.span))
+        return isinstance(self.how, Steps) or rounded <= max(self.rtol, 1e-4) * self.span
 
     def explain(self, outcome: Outcome, offset: float) -> Exception:
         for name, value in (("y0", self.problem.y0), ("dy0", self.problem.dy0)):
             if value is not None and not value.isfinite().all():
                 return ValueError(f"{name} must be finite")
         time = self.t0 + offset
-        wider = _or_wider(self.problem)
+        wider = or_wider(self.problem.dtype)
         causes = {
             Outcome.NOT_FINITE: "f or its gradient is not finite there. Look for a logarithm, "
             "root or quotient outside its domain, or an overflow.",
@@ -175,7 +206,9 @@ class Plan:
             "finish. If it is noisy (it computes in a narrower dtype, say), raise rtol above the "
             "noise. If it switches, as sign(y) does, smooth it. Or pass h.",
         }
-        return SolverError(f"the solve stopped at t = {time:.9g}: {causes[outcome]}", time)
+        error = SolverError(f"the solve stopped at t = {time:.9g}: {causes[outcome]}", time)
+        error.outcome = outcome
+        return error
 
 
 def _on_shared_knots(

@@ -66,6 +66,8 @@ def make_problem(
     if state.ndim < 2:
         state = state.reshape(1, -1)
     state = cast(state, _WORKING_DTYPES[dtype]).contiguous()
+    if len(state) == 1 and state.stride(0) != state.numel():  # it would set f's first call apart
+        state = state.clone(memory_format=torch.contiguous_format)
 
     time_eps, times, unevenness = _times(t, state.shape[0])
     order, highest = _order(alpha, state)

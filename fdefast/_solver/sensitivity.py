@@ -17,10 +17,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from .._kernels.collocation import Request, run
+from .._kernels.collocation import Points, Request, run
+from .._kernels.native import fixed
 from .._kernels.program import Executable, Wanted
-from .callbacks import Callbacks, pull_back
-from .collocation import WITHOUT_TAPE, record
+from .._recording import Recorder
+from .called import Caller
+from .collocation import record
 from .plan import Plan, make_control
 from .problem import make_problem
 
@@ -92,8 +94,13 @@ class Sensitivity:
         self._make_f, self._dim = make_f, dim
         self._like = torch.ones(1, dim, dtype=torch.float64, device="cpu")
         problem = make_problem(lambda *x: self._f(*x), t, self._like, 1.0, u, None, None)
-        control = make_control(problem, rtol, atol, breakpoints, None)
+        control = make_control(problem, rtol, atol, breakpoints, None, is_checked=False)
         self._plans = [Plan(problem, control, False, highest) for highest in (1, 2)]
+        self._arguments = [
+            fixed(plan.arguments | plan.accuracy(plan.eps, False) | plan.stops(torch.float64))
+            | {"probes_outputs": False}
+            for plan in self._plans
+        ]
         samples = self._plans[0].samples
         self._inputs = None if samples is None else samples.detach().contiguous()
         self._seeds: dict[int, torch.Tensor] = {}
@@ -142,7 +149,8 @@ class Sensitivity:
         initial[:dim], initial[dim : 2 * dim] = y0, np.where(orders > 1, dy0, 0)
         if jacobian:
             initial[2 * dim : 3 * dim + count] = np.abs(np.append(values, initial[:dim])).clip(1)
-        plan = self._plans[int(given.max() > 1)]
+        above_one = int(given.max() > 1)
+        plan = self._plans[above_one]
         compiled = self._compiled
         if compiled and not compiled.is_affine:
             compiled = self._compile(values, jacobian)
@@ -159,7 +167,7 @@ class Sensitivity:
             seeds=self._seeds_for(directions),
             directions=directions,
             parameters=count if jacobian else 0,
-            **plan.arguments,
+            **self._arguments[above_one],
             **way,
         )
         y = made["states"].numpy().reshape(-1, dim)
@@ -183,11 +191,11 @@ class Sensitivity:
     @torch.enable_grad()
     def _record(self, values: Array) -> tuple[Executable | None, torch.Tensor | None]:
         self._bind(values)
-        recorded, _ = record(self._plans[0], self._plans[0].problem.f, self._like)
+        recorded = record(self._plans[0], Recorder())[0]
         if isinstance(recorded, str):
             return None, None
-        wanted = Wanted(False, False, tuple([x.requires_grad for x in recorded.tensors]))
-        executable = recorded.program.executable(self._like, wanted, WITHOUT_TAPE)
+        wanted = Wanted(False, False, tuple([x.requires_grad for x in recorded.tensors]), True)
+        executable = recorded.program.executable(self._like, wanted)
         return executable, executable.pool(recorded.tensors, recorded.numbers, self._like)
 
     def _compile(self, values: Array, with_slopes: bool = True) -> _Compiled | None:
@@ -201,8 +209,7 @@ class Sensitivity:
                 slopes[place] = torch.autograd.grad(
                     pool[place], self._leaf, retain_graph=True, materialize_grads=True
                 )[0].numpy()
-        sources = np.vstack([slopes, slopes[executable.backward.learnt_places[0].numpy()]])
-        links = np.column_stack([*sources.nonzero(), sources[sources != 0]])
+        links = np.column_stack([*slopes.nonzero(), slopes[slopes != 0]])
         numbers = pool.detach().numpy()
         return _Compiled(
             executable, values, numbers, slopes, torch.from_numpy(links), _is_affine(pool)
@@ -217,31 +224,35 @@ class Sensitivity:
         )
         arguments = at.executable.forward.arguments(pool)
         if jacobian:
-            arguments |= at.executable.backward.arguments(pool, second=True)
-        arguments.update(called=False, inputs=self._inputs, second_inputs=self._inputs)
-        arguments.update(links=at.links, link_count=len(at.links), gradient_count=len(pool))
+            arguments |= at.executable.reverse_arguments(pool)
+        arguments.update(
+            called=False, inputs=self._inputs, links=at.links, link_count=len(at.links)
+        )
         return arguments
 
     def _callback_arguments(self, plan: Plan, values: Array, directions: int) -> dict[str, Any]:
         with torch.enable_grad():
             self._bind(values)
-        dim, problem, callbacks = self._dim, plan.problem, Callbacks(plan, None, called=True)
+        dim, caller = self._dim, Caller(plan)
         jacobians = self._like.new_zeros(plan.stages, dim, dim + directions)
-        seeds = torch.eye(dim, dtype=torch.float64, device="cpu")[:, None]
 
         @torch.enable_grad()
         def callback(request: int, index: int) -> None:
             if request != Request.JACOBIANS:
-                return callbacks(request, index)
-            for node, point in enumerate(callbacks.points):
+                return caller.evaluate()
+            offsets, times = caller.points[Points.OFFSETS :], caller.points[Points.TIMES :]
+            for node, point in enumerate(caller.given):
                 y = point.clone().requires_grad_()
-                arguments = callbacks.arguments_at(plan.panel.numpy(), node, y, self._inputs)
-                value = problem.checked(problem.f(*arguments))
-                for row, seed in enumerate(seeds):
-                    of_y, of_parameters = pull_back([value], [y, self._leaf], [seed])
+                value = caller.value(offsets[node], times[node], y)
+                for row, entry in enumerate(value[0] if value.requires_grad else ()):
+                    of_y, of_parameters = torch.autograd.grad(
+                        entry, [y, self._leaf], retain_graph=True, materialize_grads=True
+                    )
                     jacobians[node, row, : dim + self._count] = torch.cat([of_y[0], of_parameters])
+                if not value.requires_grad:
+                    jacobians[node] = 0
 
-        return callbacks.arguments | {"callback": callback, "jacobians": jacobians, "link_count": 0}
+        return caller.arguments | {"callback": callback, "jacobians": jacobians, "link_count": 0}
 
 
 def _is_affine(tensor: torch.Tensor) -> bool:

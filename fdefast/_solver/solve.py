@@ -1,35 +1,20 @@
 """The one entry point for Caputo initial value problems."""
 
-import functools
-import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
 from .._arguments import cast, positive_number
+from .._torch_internals import outside_torch_compile
 from .collocation import states_by_collocation
 from .fixed_step import STAGES, states_on_grid
 from .grid import make_steps, states_at_times
 from .plan import IMPLICIT_STAGES, make_control
 from .problem import make_problem
 
-METHODS = ("adaptive", *STAGES, *IMPLICIT_STAGES)
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def outside_torch_compile(function: Callable[P, R]) -> Callable[P, R]:
-    """As torch.compiler.disable, without importing the compiler for those who do not use it."""
-    disabled = functools.cache(lambda: torch.compiler.disable(function))
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(function)(*args, **kwargs)
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
-
-    return call
+_ADAPTIVE = ("adaptive", "local")
+METHODS = (*_ADAPTIVE, *STAGES, *IMPLICIT_STAGES)
 
 
 @outside_torch_compile
@@ -63,18 +48,20 @@ def solve(
             elementwise in `t`, with values in (0, 1].
         h: A fixed step. Outputs between steps are interpolated linearly. A fixed-step method
             without `h` takes the smallest spacing of `t`.
-        method: "adaptive", the default without `h`, chooses its own steps and is stable on stiff
-            problems. With fixed steps, "pece" (the default) and "euler" are explicit, "trapezoid"
-            and "l1" (the default for a callable `alpha`) implicit.
+        method: "adaptive", the default without `h`, chooses its own steps, is stable on stiff
+            problems, and checks its values and gradients. "local" takes the same steps without the
+            checks, for chaotic problems. With fixed steps, "pece" (the default) and "euler" are
+            explicit, "trapezoid" and "l1" (the default for a callable `alpha`) implicit.
         rtol, atol: The adaptive method's error is within `rtol` of each component's largest
-            magnitude, plus `atol`. By default `rtol` is 1e-4 in float32 and 1e-8 in float64, and
-            `atol` is 0.
+            magnitude, plus `atol`. Each tensor's gradient is within 10 `rtol` of its largest entry,
+            or `sqrt(rtol) / 10` where `f` has kinks. By default `rtol` is 1e-4 in float32 and 1e-8
+            in float64, and `atol` is 0.
         u: An input: samples at `t`, interpolated linearly, or a callable from (batch, 1) times to
             (batch, inputs).
         dy0: The initial slope, needed where `alpha` is above 1.
-        breakpoints: Times at which `f` jumps, for the adaptive method.
-        max_step: A cap on the adaptive step. Without it or `breakpoints`, a pulse in `f` that is
-            narrower than a twentieth of the span may be missed.
+        breakpoints: Times at which `f` jumps, for the adaptive method. A compiled `f` needs none.
+        max_step: A cap on the adaptive step. A called `f` needs it or `breakpoints` for a pulse
+            that no output time falls into, and that is narrower than a twentieth of the span.
         dtype: Of the state and the result.
         native: None runs `f` inside the compiled loop where that is safe, False always calls it,
             and True demands the compiled loop. `last_path()` tells which ran.
@@ -85,6 +72,7 @@ def solve(
 
     Raises:
         SolverError: The solution blew up or became unstable, or the tolerance cannot be met.
+            The backward pass raises it too, where a gradient cannot be held to its tolerance.
     """
     order = alpha if callable(alpha) else None
     control = {"rtol": rtol, "atol": atol, "breakpoints": breakpoints, "max_step": max_step}
@@ -100,7 +88,7 @@ def solve(
         steps = make_steps(problem, step, IMPLICIT_STAGES[method])
         states = states_by_collocation(problem, order, steps, native, progress)
     else:
-        wanted = make_control(problem, **control)
+        wanted = make_control(problem, **control, is_checked=method == "adaptive")
         states = states_by_collocation(problem, order, wanted, native, progress)
     return cast(states, problem.dtype)
 
@@ -110,12 +98,12 @@ def _method(method: object, has_h: bool, varies: bool, control: dict[str, Any]) 
         method = "adaptive" if not has_h else "l1" if varies else "pece"
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method must be one of {list(METHODS)}, not {method!r}")
-    if varies and method not in ("adaptive", "l1"):
+    if varies and method not in (*_ADAPTIVE, "l1"):
         raise ValueError(f"a callable alpha needs method 'adaptive' or 'l1', not {method!r}")
-    if method == "adaptive" and has_h:
-        raise ValueError("method 'adaptive' chooses its own steps: drop h, or pass it as max_step")
+    if method in _ADAPTIVE and has_h:
+        raise ValueError(f"method {method!r} chooses its own steps: drop h, or pass it as max_step")
     given = [name for name, value in control.items() if value is not None]
-    if method != "adaptive" and given:
+    if method not in _ADAPTIVE and given:
         raise ValueError(
             f"{given[0]} is for method 'adaptive', but {method!r} takes fixed steps: "
             f"drop {given[0]}, or h and method"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._recording.kinds import Kind
-from .._recording.trace import _UNHELD, _holders
-from .._recording.translate import _MOVES
+from .._recording.trace import UNHELD, holders
+from .._recording.translate import MOVES
 from .._torch_internals import (
     is_inside_torch_func,
     next_sequence_number,
@@ -20,7 +20,7 @@ from .watch import Function, Watch, tensors_in
 
 _DIVISIONS = frozenset({"div", "divide", "true_divide", "truediv", "itruediv"})
 _POLYNOMIAL = frozenset(
-    {name.strip("_") for name in _MOVES}
+    {name.strip("_") for name in MOVES}
     | {"setitem", "to", "type", "type_as", "float", "double", "cpu", "cuda", "detach", "data"}
     | {"add", "radd", "iadd", "sub", "subtract", "rsub", "isub", "neg", "negative", "sum", "mean"}
     | {"mul", "multiply", "rmul", "imul", "square", "addcmul", "lerp", "cumsum", "diff", "pad"}
@@ -42,32 +42,37 @@ _OTHER_SMOOTH = _DIVISIONS | frozenset(
 _NO_PLACES = np.zeros(0, np.int64)
 
 
-def survey(f: Callable[..., Any], arguments: list[Tensor]) -> tuple[Any, Traits]:
-    """f(*arguments), and its traits."""
+def survey(f: Callable[..., Any], arguments: list[Tensor]) -> tuple[Any, Traits, bool]:
+    """f(*arguments), its traits, and whether it uses a tensor that needs a gradient."""
     mode = _Survey(arguments)
     value = mode.call(f, arguments)
+    uses_learnt = mode.uses_learnt()
     if mode.is_opaque(value):
-        return value, Traits(True, False, True, True, True, _NO_PLACES)
+        return value, Traits(True, False, True, True, True, _NO_PLACES), uses_learnt
     reads_time = mode.reads_time or id(value) in mode.of_time
-    switches = bool(mode.calls[0])
+    # Kinks earn a looser gradient, so those on a branch that was not taken are not assumed.
+    has_kinks = mode.has_kinks or bool(mode.calls[0])
+    switches = bool(mode.calls[0]) or mode.may_branch_on_time
     narrow = mode.has_narrow_features or switches
-    return value, Traits(
-        reads_time, False, mode.has_kinks or switches, switches, narrow, _NO_PLACES
-    )
+    return value, Traits(reads_time, False, has_kinks, switches, narrow, _NO_PLACES), uses_learnt
 
 
 class _Survey(Watch):
     def __init__(self, arguments: list[Tensor]) -> None:
         super().__init__()
         self.reads_time = self.has_kinks = self.has_narrow_features = self._hides = False
+        self.may_branch_on_time = False
         self.of_time = {id(x) for x in (arguments[0], *arguments[2:])}
         self._made = {id(x): x for x in arguments}
         self._foreign: dict[int, Tensor] = {}  # those that no function seen here has made
         self._first_node = next_sequence_number()
         self._grad_enabled = torch.is_grad_enabled()
 
+    def uses_learnt(self) -> bool:
+        return any(x.requires_grad for x in self._foreign.values())
+
     def is_opaque(self, value: Any) -> bool:
-        """Whether f may branch on values, or has run code that torch functions do not show.
+        """Whether f may branch on the state, or has run code that torch functions do not show.
 
         Such code leaves tensors that come from nowhere. Unlike f's parameters and constants,
         nobody holds them after the call, or their autograd nodes are new.
@@ -78,7 +83,7 @@ class _Survey(Watch):
         is_new = any(sequence_number(node) >= self._first_node for node in nodes)
         foreign = list(self._foreign.values())
         self._foreign.clear()
-        return is_new or _UNHELD in _holders(foreign)
+        return is_new or UNHELD in holders(foreign)
 
     def _run(self, func: Any, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((*args[function.reads], *kwargs.values()))
@@ -91,9 +96,10 @@ class _Survey(Watch):
         result = super()._run(func, function, args, kwargs)
         made = tensors_in(args[:1] if result is None else [result])
         self._made.update({id(x): x for x in made if id(x) not in self._foreign})
+        # A value leaves torch. Whatever f does with t comes after it has read t.
+        self.may_branch_on_time |= not made and self.reads_time
         self._hides |= (
-            # A value leaves torch. Whatever f does with t comes after it has read t.
-            (not made and (reads_state or self.reads_time))
+            (not made and reads_state)
             or function.kind is Kind.BLANK  # for an extension to fill
             or torch.is_grad_enabled() != self._grad_enabled  # as in a custom Function
             or is_inside_torch_func()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._recording.kinds import Kind, kind_of, name_of
-from .._recording.trace import _tensors_in as tensors_in
+from .._recording.trace import tensors_in
 from .._torch_internals import is_inside_torch_func
 
 

@@ -1,0 +1,63 @@
+// The floor that rounding in f puts under the error of a faint column.
+//
+// A column may be little but the difference of larger ones, as at a node of a wave. It is then
+// known only to their rounding, whatever its own size.
+#pragma once
+
+#include "collocation/stepper.h"
+
+namespace fdefast::collocation {
+
+// The most that a column's noise can be, in roundings of the largest column of its row.
+constexpr double kMostRoundings = 16;
+
+// Raises System::noise to what moving f's arguments by a few roundings does to the solved panel.
+inline void measure_noise(Stepper& stepper, const Panel& panel, uint32_t& random) {
+  constexpr double kShift = 4;  // roundings
+  System& system = stepper.system;
+  const Plan& plan = system.plan;
+  const Vector& peak = stepper.track.peak;
+  const size_t n = peak.size();
+  Vector cap;
+  system.each_row(peak, [&](int first, double largest) {
+    for (int c = first; c < first + plan.width; ++c) {
+      if (plan.rtol * peak[c] >= plan.eps * largest || kMostRoundings * peak[c] >= largest)
+        continue;
+      cap.resize(n);
+      cap[c] = kMostRoundings * plan.eps * largest;
+    }
+  });
+  if (cap.empty()) return;
+
+  // Both evaluations move y alike, and t in opposite ways. Their mean leaves out what is smooth in
+  // t, and the lesser of them what is a jump.
+  auto shift = [&] { return kShift * plan.eps * next_random(random); };
+  const Vector& value = stepper.solver.value;
+  Vector moved = stepper.solver.point, shifted[2] = {value, value}, effect(n);
+  for (double& y : moved) y += y * shift();
+  Points points[2] = {stepper.points, stepper.points};
+  for (int i = 0; i < stepper.scheme.s; ++i) {
+    const double offset = stepper.points.offsets[i], step = stepper.points.times[i] * shift();
+    for (int k = 0; k < 2; ++k) points[k].set(i, panel, plan.t0, offset + (k ? step : -step));
+  }
+  system.evaluate(points[0], moved.data(), shifted[0].data());
+  if (plan.probes_outputs) {
+    system.evaluate(points[1], moved.data(), shifted[1].data());
+  } else {
+    shifted[1] = shifted[0];  // f does not read t
+  }
+  for (size_t first = 0; first < value.size(); first += n) {
+    each_pack(n, [&](size_t c) {
+      const Wide own = load(&value[first + c]);
+      const Wide a = load(&shifted[0][first + c]) - own, b = load(&shifted[1][first + c]) - own;
+      const Wide change = lesser(lesser(math::abs(a), math::abs(b)), math::abs(a + b) / 2);
+      store(&effect[c], greater(load(&effect[c]), change));
+    });
+  }
+  stepper.to_effect(effect);
+  for (size_t c = 0; c < n; ++c)
+    system.noise[c] =
+        greater(system.noise[c], lesser(cap[c], plan.tuning.noise_margin * effect[c]));
+}
+
+}  // namespace fdefast::collocation

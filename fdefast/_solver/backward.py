@@ -1,0 +1,82 @@
+"""Joins a collocation solve to autograd."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from .._kernels.collocation import attach
+from .._kernels.cotangents import split
+from .autograd_graphs import Graphs
+from .launcher import Launcher
+from .refinement import checked_gradients
+from .right_side import Solution
+
+_LOOSEST = 1e-2  # that share, for states that are all but zero
+
+
+def attach_gradients(
+    launcher: Launcher, solution: Solution, states: torch.Tensor, alpha: torch.Tensor
+) -> torch.Tensor:
+    """`states`, as a function of all that needs a gradient."""
+    problem = launcher.plan.problem
+    launcher.prepare_adjoint(solution)
+    graphs = [x for x in (solution.order_graphs, solution.graphs) if x]
+    through_graphs = [x.source() for x in graphs]
+    if launcher.order and through_graphs[0].requires_grad and not launcher.wanted.order:
+        raise ValueError("alpha(t) must use the tensors that need a gradient at every t")
+    sources = [problem.y0.cpu(), None if problem.dy0 is None else problem.dy0.cpu(), alpha]
+    sources += [*launcher.side.sources(solution), *through_graphs]
+    # Autograd holds the arrays, so that it frees them after the backward pass.
+    bare, names = dataclasses.replace(solution, arrays={}), list(solution.arrays)
+    retreat = functools.partial(_retreat, launcher, bare, names, graphs)
+    kept = list(solution.arrays.values())
+    states = attach(states, kept, retreat, sources)
+    if not states.requires_grad and launcher.plan.check_stages:  # so no backward pass would say it
+        launcher.side.refuse_moving_jumps(solution)
+    return states
+
+
+def _tolerance(launcher: Launcher, solution: Solution) -> float:
+    """The share of its largest entry by which a gradient may be off."""
+    plan = launcher.plan
+    rtol = plan.rtol
+    if plan.atol:  # it counts by its share of the largest state
+        largest = solution.arrays["tape"].abs().max().item()
+        rtol += plan.atol / max(largest, plan.atol / _LOOSEST)
+    return max(10 * rtol, math.sqrt(rtol) / 10 * launcher.side.traits.has_kinks)
+
+
+def _retreat(
+    launcher: Launcher,
+    bare: Solution,
+    names: list[str],
+    graphs: list[Graphs],
+    cotangent: torch.Tensor,
+    kept: Sequence[torch.Tensor],
+) -> Sequence[torch.Tensor | None]:
+    """The gradients of the sources.
+
+    Those of a called f's tensors flow through the graphs of its calls. But after a refinement they
+    are of other calls, and for a batch of cotangents they may be. Then they are delivered by hooks.
+    """
+    first = dataclasses.replace(bare, arrays=dict(zip(names, kept, strict=True)))
+    is_checked, side = launcher.plan.check_stages > 0, launcher.side
+    if is_checked:
+        side.refuse_moving_jumps(first)
+    cotangents, results, delivered = split(cotangent), [], []
+    for member in cotangents.members:
+        if is_checked:
+            found = checked_gradients(launcher, first, member, _tolerance(launcher, first))
+        else:
+            found = launcher.gradients(first, member, False)
+        delivers = is_checked and (found.solution is not first or cotangents.places is not None)
+        pairs = zip(graphs, found.flows, strict=True)
+        seeds = [own.source_gradient(None if delivers else flow.seeds) for own, flow in pairs]
+        results.append([*found.of_start, *side.source_gradients(found.of_f), *seeds])
+        delivered.append([flow.totals if delivers else [] for flow in found.flows])
+    for own, *totals in zip(graphs, *delivered, strict=True):
+        own.deliver(cotangents.joined(totals))
+    return cotangents.joined(results)

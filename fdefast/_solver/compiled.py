@@ -1,0 +1,182 @@
+"""A recorded f as the collocation kernels run it, with its switches in time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _switches
+from .._arguments import cast
+from .._kernels.collocation import Arrays
+from .._kernels.compiled_loop import Recorded
+from .._kernels.program import Wanted
+from . import stops
+from .errors import moving_jump_error
+from .plan import Control, Plan
+from .problem import Times
+from .right_side import Block, Solution
+
+_SPARE = 16  # the machine adds zeros to up to a pack of numbers after the pool's gradient
+
+
+def needs_gradient(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+class CompiledSide:
+    """See RightSide. It holds copies of f's numbers, so later changes to them do no harm."""
+
+    saw_gradient, calls = False, 0
+
+    def __init__(
+        self, plan: Plan, recorded: Recorded, differentiates: bool, dtype: torch.dtype
+    ) -> None:
+        self._plan, self._recorded, self._differentiates = plan, recorded, differentiates
+        self._graph = recorded.program.graph
+        self.traits = traits = _switches.traits(self._graph)
+        is_adaptive = isinstance(plan.how, Control)
+        finds_switches = traits.has_time_switches and is_adaptive
+        # A pulse may be narrower than the rounding of a float32 time.
+        if finds_switches or (traits.reads_time and not plan.resolves_time(plan.eps)):
+            dtype = torch.float64
+        self.dtype, self.eps = dtype, torch.finfo(dtype).eps
+        self.probes_integrand = (
+            traits.reads_time
+            or traits.has_narrow_features
+            or (traits.has_kinks and not recorded.program.size.multiplications)
+        )
+        self._samples = None if plan.samples is None else plan.samples.cpu()
+        self._tensors = [x.cpu() for x in (recorded.originals if is_adaptive else recorded.tensors)]
+        learnt = tuple(map(needs_gradient, self._tensors))
+        wanted = (
+            Wanted(False, needs_gradient(self._samples), learnt, is_adaptive)
+            if differentiates
+            else None
+        )
+        like = torch.empty(0, dtype=dtype, device="cpu")
+        self._executable = recorded.program.executable(like, wanted)
+        self._pool = self._numbers(like)
+        self._inputs = None
+        if self._samples is not None:
+            self._inputs = self._samples.detach().to(dtype, copy=True).contiguous()
+        self._moving = np.zeros(0, np.int64)  # among the switches, in the order of their offsets
+        self._jumps = np.zeros(0)
+        self.arguments: dict[str, Any] = {
+            "called": False,
+            "probes_outputs": traits.reads_time or traits.has_narrow_features,
+            "inputs": self._inputs,
+            **self._executable.forward.arguments(self._pool),
+            **plan.stops(dtype, *([self._switch_stops()] if finds_switches else [])),
+        }
+
+    @torch.no_grad()
+    def _numbers(self, like: torch.Tensor) -> torch.Tensor:
+        pool = self._executable.pool(tuple(self._tensors), self._recorded.numbers, like)
+        own = self._plan.problem.y0.dtype
+        if own is not like.dtype and self.traits.has_kinks:
+            # `y > 0.1` must still be false at the float32 nearest to 0.1. Times keep their digits.
+            exact, pool = pool, pool.to(own).double()
+            pool[self.traits.time_places] = exact[self.traits.time_places]
+        return pool
+
+    def _switch_stops(self) -> Times:
+        plan, graph = self._plan, self._graph
+        batch, end = len(plan.problem.y0), plan.t0 + plan.span
+        self._switches = found = _switches.find_switches(
+            graph, batch, self._pool, plan.t0, end, plan.knots, self._inputs
+        )
+        moving = np.zeros_like(found.jumps)
+        if self._differentiates:
+            learnt = self._executable.learnt_mask
+            moving = _switches.moving(graph, found, learnt, needs_gradient(self._samples))
+        rows = stops.at_switches(plan.problem, found, moving)
+        self._moving = np.flatnonzero(moving)
+        self._moving = self._moving[np.argsort(rows[self._moving, 0], kind="stable")]
+        self._jumps = rows[self._moving, 0]
+        return rows
+
+    def answer(self, request: int, index: int) -> None:
+        raise AssertionError("a compiled f is never called")
+
+    def widened(self) -> "CompiledSide":
+        if self.dtype is torch.float64:
+            return self
+        return CompiledSide(self._plan, self._recorded, self._differentiates, torch.float64)
+
+    def prepare_adjoint(self, solution: Solution, first: Solution | None) -> None:
+        """The tapes are all that it needs."""
+
+    def sources(self, solution: Solution) -> list[torch.Tensor | None]:
+        return [self._samples, *self._tensors]
+
+    def refuse_moving_jumps(self, solution: Solution) -> None:
+        if not self.traits.has_state_switches:
+            return
+        plan, mesh, y0 = self._plan, solution.mesh, self._plan.problem.y0
+        size, stages = self._executable.forward.layout.tile, plan.stages
+        tape = solution.arrays["tape"].view(-1, size, y0[0].numel())
+        times = plan.node_times(mesh.panels, stages)[1].ravel()
+        for tile, (first, end) in enumerate(zip(mesh.starts, mesh.starts[1:], strict=False)):
+            rows, own = (
+                range(tile * size, min((tile + 1) * size, len(y0))),
+                slice(first * stages, end * stages),
+            )
+            time = _switches.first_state_jump(
+                *(self._graph, self._pool, rows, times[own], tape[own, : len(rows)]),
+                *(plan.knots, self._inputs, self.eps, plan.t0),
+            )
+            if time is not None:
+                raise moving_jump_error(time, "y")
+
+    def adjoint_arguments(self, solution: Solution, finds_errors: bool) -> dict[str, Any]:
+        return {
+            **self._executable.reverse_arguments(self._pool),
+            "spare": _SPARE,
+            "tensors": len(self._tensors),
+            "jumps": torch.from_numpy(self._jumps),
+            "jump_count": len(self._jumps),
+        }
+
+    def blocks(self, solution: Solution, made: Arrays, shared: Times) -> list[Block]:
+        executable, count = self._executable, len(self._tensors)
+        of_pool, of_samples = shared[:, : len(self._pool)], shared[:, len(self._pool) + _SPARE :]
+        if len(self._jumps):
+            self._add_switch_gradients(made["at_jumps"], of_pool, of_samples)
+        errors = made["errors"].numpy().reshape(-1, count + 2) if "errors" in made else None
+        learnt, offsets = executable.learnt_indices, executable.offsets
+        blocks = []
+        if len(learnt):
+            # Places that are not learnt hold zeros, so they may count towards the tensor before.
+            values = of_pool[:, : offsets[-1]]
+            blocks += [
+                Block(values, offsets[learnt], None if errors is None else errors[:, learnt])
+            ]
+        if of_samples.size:
+            own = None if errors is None else errors[:, count : count + 1]
+            blocks += [Block(of_samples, np.zeros(1, np.int64), own)]
+        return blocks
+
+    def _add_switch_gradients(
+        self, at_jumps: torch.Tensor, of_pool: Times, of_samples: Times
+    ) -> None:
+        shape = (len(of_pool), len(self._jumps), 2, len(self._plan.problem.y0), -1)
+        learnt = self._executable.learnt_mask.numpy()[: self._graph.pool_size]
+        for row, found in enumerate(at_jumps.view(shape)):
+            states, impulses = found.unbind(1)
+            pool, samples = _switches.switch_gradients(
+                *(self._graph, self._switches, self._moving, self._pool, self._plan.knots),
+                *(self._inputs, states, impulses),
+            )
+            of_pool[row, : len(learnt)] += np.where(learnt, pool.numpy()[: len(learnt)], 0)
+            if samples is not None and of_samples.size:
+                of_samples[row] += samples.numpy().ravel()
+
+    def source_gradients(self, blocks: list[Block]) -> list[torch.Tensor | None]:
+        dtype, executable = self._plan.problem.y0.dtype, self._executable
+        own = [torch.from_numpy(block.values[0]) for block in blocks]
+        of_samples = None
+        if self._inputs is not None and len(own) > any(executable.learnt):
+            of_samples = own[-1].view(self._inputs.shape)
+        if not any(executable.learnt):
+            return [of_samples, *[None] * len(self._tensors)]
+        return [of_samples, *executable.split(cast(own[0], dtype))]

@@ -1,0 +1,65 @@
+"""The times at which a step must end, as rows of `Stop` in csrc/collocation/plan.h."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._kernels.collocation import Onset
+from .._switches import Switches
+from .problem import Problem, Times
+
+
+def _rows(offsets: Times, before: Any, after: Any, onset: Any, row: Any = -1) -> Times:
+    return np.column_stack(np.broadcast_arrays(offsets, before, after, onset, row))
+
+
+def ends(span: float, latest: float = math.inf) -> Times:
+    """The start and the end. f is not evaluated after the time `latest`."""
+    start = [0, math.inf, -math.inf, Onset.JUMP, -1]
+    return np.array([start, [span, latest, -math.inf, Onset.SMOOTH, -1]])
+
+
+def at_breakpoints(problem: Problem, times: Times, real: type[np.floating]) -> Times:
+    """f is kept one rounding of the type `real` away from each."""
+    t0 = problem.times.item(0)
+    times = times[(times > t0) & (times < problem.times[:, -1].max())]
+    before, after = (np.nextafter(times.astype(real), real(side)) for side in (-np.inf, np.inf))
+    return _rows(times - t0, before, after, Onset.JUMP)
+
+
+def at_knots(knots: Times, samples: torch.Tensor) -> Times:
+    """Where a sampled input bends, or would if a sample that needs a gradient changed."""
+    inner = knots[1:-1]
+    if not (samples.requires_grad and torch.is_grad_enabled()):
+        moves = (samples.diff(dim=1) != 0).any(2).any(0).cpu().numpy()
+        inner = inner[moves[1:] | moves[:-1]]
+    return _rows(inner, np.inf, -np.inf, Onset.KINK)
+
+
+def at_switches(problem: Problem, switches: Switches, moving: np.ndarray) -> Times:
+    """A jump within the rounding of an output time is taken to be at that time.
+
+    Just after a jump the solution rises as t^alpha, so that rounding would show in the output.
+    """
+    outputs, times = np.unique(problem.times), switches.times
+    nearest = outputs[np.searchsorted((outputs[1:] + outputs[:-1]) / 2, times)]
+    is_near = switches.jumps & (abs(nearest - times) <= problem.time_eps * abs(times))
+    # Both edges of a pulse that is narrower than that rounding must stay where they are.
+    distinct = np.unique(times)
+    gaps = np.diff(distinct, prepend=-np.inf, append=np.inf)
+    alone = np.minimum(gaps[1:], gaps[:-1])[np.searchsorted(distinct, times)]
+    times = np.where(is_near & (alone > 2 * problem.time_eps * abs(times)), nearest, times)
+    return _rows(
+        times - outputs[0],
+        np.where(switches.jumps, switches.before, np.inf),
+        np.where(switches.jumps, switches.after, -np.inf),
+        np.select([moving, switches.jumps], [Onset.MOVING_JUMP, Onset.JUMP], switches.singular),
+        switches.rows,
+    )
+
+
+def in_order(*stops: Times) -> Times:
+    joined = np.concatenate(stops)
+    return joined[np.argsort(joined[:, 0], kind="stable")]

@@ -1,0 +1,41 @@
+"""The constants of the adaptive method's error control.
+
+`python -m benchmarks tuning` moves each one up and down, and shows how little depends on it.
+"""
+
+from typing import NamedTuple
+
+
+class Steps(NamedTuple):
+    """Of the choice of steps. `Tuning` in csrc/collocation/plan.h mirrors this."""
+
+    first_step: float = 0.01  # as a share of the span
+    target_error: float = 0.4  # that the next step aims at, in tolerances
+    least_factor: float = 0.25  # by which a step may shrink
+    most_factor: float = 8.0  # and grow
+    defect_weight: float = 0.35  # the error that a defect leaves, over that of a constant one
+    iteration_share: float = 0.05  # of the tolerance, that solving a step's equations may use
+    dip_depth: float = 0.01  # below this share of its peak, a component is in a dip
+    dip_rate: float = 4.0  # there it may change by a factor of exp(dip_rate) in a step
+    noise_margin: float = 30.0  # the noise floor, over the measured effect of rounding
+
+
+class Checks(NamedTuple):
+    """Of the check by a second solve, and of the refinement that follows a failed one."""
+
+    step_share: float = 0.4  # of the tolerance, that one step may use
+    kink_share: float = 0.2  # the same where f has kinks, whose errors do not cancel
+    value_share: float = 0.5  # of the tolerance, by which the two solutions may differ
+    gradient_share: float = 0.25  # the same for their gradients
+    cancellation: float = 0.5  # in training, the least size of a gradient, over its random size
+    dip_accuracy: float = 1e-3  # of a step's equations, relative to the current state
+    most_pieces: int = 8  # into which one refinement cuts a rough step
+    graded_pieces: int = 10  # and a step that starts at a singularity, each half the next
+
+
+class Tuning(NamedTuple):
+    steps: Steps = Steps()
+    checks: Checks = Checks()
+
+
+TUNING = Tuning()  # read at each solve, so that the benchmark can replace it
