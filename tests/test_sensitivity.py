@@ -81,3 +81,13 @@ def test_blowing_up_raises():
     with pytest.raises(fdefast.SolverError) as error:
         model([1.0], [1.0], 1.0)
     assert error.value.time == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_fit_sees_every_dose(is_called):
+    def model(p):
+        return lambda t, y: p * (t % 24 < 0.3) + (0 * t.item() if is_called else 0)
+
+    t = np.linspace(0, 240, 961 if is_called else 2)
+    run = Sensitivity(model, [1.0], t, 1)([2.0], [0.0], 1.0)
+    assert (run.y[-1, 0], run.d_parameters[-1, 0, 0]) == pytest.approx((6, 3), rel=1e-4)

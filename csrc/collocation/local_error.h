@@ -155,15 +155,17 @@ class LocalError {
   }
 
   // An error e at a time d after a singularity is about e (d / t)^(1 - a) by the time t. So errors
-  // fade below order 1, and those well before the next output count for less. Above it they grow.
+  // fade below order 1, and those well before the next output count for less. Most of such an
+  // error is the interpolation's, which does not last at all. Above order 1 errors grow.
   void weigh(const Panel& panel, const Singularity& singularity) {
     constexpr double kSlowDecay = 3;  // how far a singular function's last coefficient understates
     const double nearness = (panel.end - singularity.time) / singularity.output_distance;
+    const double unseen = greater(plan_.tuning.unseen_weight, nearness);
     const double panels_left = (plan_.method.span - panel.start) / panel.h();
     shares_.clear(), growths_.clear();
     for (double a : stepper_.scheme.orders) {
-      const double fading = nearness < 1 && a < 1 ? kSlowDecay * std::pow(nearness, 1 - a) : 1;
-      shares_.push_back(lesser(fading, 1.0) * (panel.onset == kSmooth ? 1 : kSlowDecay));
+      const double fading = nearness < 1 && a <= 1 ? unseen * std::pow(nearness, 1 - a) : 1;
+      shares_.push_back(fading * (panel.onset == kSmooth ? 1 : kSlowDecay));
       growths_.push_back(a > 1 ? a * (std::pow(panels_left, a - 1) - 1) : 0);
     }
     for (int c = 0; c < system_.columns.count(); ++c) {

@@ -91,7 +91,7 @@ class March {
  private:
   static constexpr double kRoundingOfTime = 0x1p-51;
   // Outputs further than this share of the span from a singularity do not change the steps.
-  static constexpr double kNearOutput = 1e-6;
+  static constexpr double kNearOutput = 1e-4;
   static constexpr int kStepsBetweenNoise = 4, kMostHalvings = 6;
 
   // Halves a given panel where the iteration leaves f's domain.

@@ -11,7 +11,7 @@ namespace fdefast::collocation {
 // The constants of step control. fdefast/_solver/tuning.py has their values and meanings.
 struct Tuning {
   double first_step, target_error, least_factor, most_factor, defect_weight, iteration_share;
-  double dip_depth, dip_rate, noise_margin;
+  double unseen_weight, dip_depth, dip_rate, noise_margin;
 };
 
 // A time at which a panel must end. f is on one side of it at `before`, on the other at `after`.
@@ -85,10 +85,12 @@ struct Plan {
     return points;
   }
 
-  // Of a panel's equations. The iteration's errors add up over the panels.
+  // Of a panel's equations. The iteration's errors add up over the panels, but those that grow
+  // geometrically from the start are few.
   double iteration_share(const Panel& panel) const {
     constexpr double kLeast = 1e-3;
-    return steps ? 1 : std::clamp(panel.h() / method.span, kLeast, tuning.iteration_share);
+    const double share = greater(1 / method.span, tuning.iteration_share / panel.end) * panel.h();
+    return steps ? 1 : std::clamp(share, kLeast, tuning.iteration_share);
   }
 
   // Finer than this, a panel's equations gain nothing over the rounding of f on all panels.

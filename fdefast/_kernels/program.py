@@ -100,7 +100,7 @@ class Executable:
         wanted: Wanted | None,
         saves_values: bool,
     ) -> None:
-        graph = program.graph.copy()
+        self.graph, graph = program.graph, program.graph.copy()  # the copy gets the reverse
         self.shapes, self.learnt = program.shapes, wanted.tensors if wanted else ()
         self.sizes = [shape.numel() for shape in program.shapes]
         saved = []

@@ -21,6 +21,8 @@ from .._kernels.collocation import Points, Request, run
 from .._kernels.native import fixed
 from .._kernels.program import Executable, Wanted
 from .._recording import Recorder
+from .._switches import find_switches, traits
+from . import stops
 from .called import Caller
 from .collocation import record
 from .plan import Plan, make_control
@@ -98,7 +100,6 @@ class Sensitivity:
         self._plans = [Plan(problem, control, False, highest) for highest in (1, 2)]
         self._arguments = [
             fixed(plan.arguments | plan.accuracy(plan.eps, False) | plan.stops(torch.float64))
-            | {"probes_outputs": False}
             for plan in self._plans
         ]
         samples = self._plans[0].samples
@@ -167,8 +168,7 @@ class Sensitivity:
             seeds=self._seeds_for(directions),
             directions=directions,
             parameters=count if jacobian else 0,
-            **self._arguments[above_one],
-            **way,
+            **self._arguments[above_one] | way,
         )
         y = made["states"].numpy().reshape(-1, dim)
         return Trajectory(y, made["jacobian"].numpy().reshape(len(y), dim, directions), count)
@@ -225,6 +225,12 @@ class Sensitivity:
         arguments = at.executable.forward.arguments(pool)
         if jacobian:
             arguments |= at.executable.reverse_arguments(pool)
+        graph, plan = at.executable.graph, self._plans[0]
+        found = traits(graph)
+        arguments["probes_outputs"] = found.reads_time or found.has_narrow_features
+        if found.has_time_switches:
+            switches = find_switches(graph, 1, pool, plan.t0, plan.t0 + plan.span, plan.knots, self._inputs)
+            arguments |= plan.stops(pool.dtype, stops.at_switches(plan.problem, switches, False))
         arguments.update(
             called=False, inputs=self._inputs, links=at.links, link_count=len(at.links)
         )
@@ -252,7 +258,8 @@ class Sensitivity:
                 if not value.requires_grad:
                     jacobians[node] = 0
 
-        return caller.arguments | {"callback": callback, "jacobians": jacobians, "link_count": 0}
+        own = {"callback": callback, "jacobians": jacobians, "link_count": 0}
+        return caller.arguments | own | {"probes_outputs": True}
 
 
 def _is_affine(tensor: torch.Tensor) -> bool:

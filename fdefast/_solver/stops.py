@@ -38,7 +38,7 @@ def at_knots(knots: Times, samples: torch.Tensor) -> Times:
     return _rows(inner, np.inf, -np.inf, Onset.KINK)
 
 
-def at_switches(problem: Problem, switches: Switches, moving: np.ndarray) -> Times:
+def at_switches(problem: Problem, switches: Switches, moving: np.ndarray | bool) -> Times:
     """A jump within the rounding of an output time is taken to be at that time.
 
     Just after a jump the solution rises as t^alpha, so that rounding would show in the output.
@@ -55,7 +55,7 @@ def at_switches(problem: Problem, switches: Switches, moving: np.ndarray) -> Tim
         times - outputs[0],
         np.where(switches.jumps, switches.before, np.inf),
         np.where(switches.jumps, switches.after, -np.inf),
-        np.select([moving, switches.jumps], [Onset.MOVING_JUMP, Onset.JUMP], switches.singular),
+        np.where(moving, Onset.MOVING_JUMP, np.where(switches.jumps, Onset.JUMP, switches.singular)),
         switches.rows,
     )
 

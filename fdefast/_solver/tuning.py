@@ -15,6 +15,7 @@ class Steps(NamedTuple):
     most_factor: float = 8.0  # and grow
     defect_weight: float = 0.35  # the error that a defect leaves, over that of a constant one
     iteration_share: float = 0.05  # of the tolerance, that solving a step's equations may use
+    unseen_weight: float = 0.1  # of the error inside a step that no output can fall into
     dip_depth: float = 0.01  # below this share of its peak, a component is in a dip
     dip_rate: float = 4.0  # there it may change by a factor of exp(dip_rate) in a step
     noise_margin: float = 30.0  # the noise floor, over the measured effect of rounding
