@@ -37,6 +37,10 @@ struct DrivenProgram {
     const int64_t k = std::upper_bound(knots + 1, knots + knot_count - 1, t) - knots - 1;
     return {k, lesser((t - knots[k]) / (knots[k + 1] - knots[k]), 1.0)};
   }
+  T input(int64_t row, Place place, int which) const {
+    const T* low = samples + row * row_stride + place.knot * program.input_width + which;
+    return T(*low + place.share * (double(low[program.input_width]) - *low));
+  }
 };
 
 // One task's machine for a program, and the way of a tile's columns into and out of its registers.
@@ -90,11 +94,9 @@ class TileMachine {
     }
     if (program_.inputs < 0) return;
     const int width = program_.input_width;
-    const auto [knot, share] = driven_.locate(points.offsets[i]);
+    const auto place = driven_.locate(points.offsets[i]);
     for (int row = 0; row < rows_.rows; ++row) {
-      const T* low = driven_.samples + (first_ + row) * driven_.row_stride + knot * width;
-      for (int k = 0; k < width; ++k)
-        rounded_[row * width + k] = T(low[k] + share * (double(low[k + width]) - low[k]));
+      for (int k = 0; k < width; ++k) rounded_[row * width + k] = driven_.input(first_ + row, place, k);
     }
     rows_.read(team_, machine_.registers + program_.inputs, rounded_.data(), width, width);
   }
@@ -129,6 +131,41 @@ class ProgramField final : public TileMachine<T>, public Field {
     this->put(this->program_.state, y + i * this->stride(), false);
     this->run();
     return this->machine_.registers + this->program_.saved;
+  }
+};
+
+// For one small trajectory, whose registers would leave most lanes idle: each lane takes a point.
+template <class T>
+class LanesField final : public TileMachine<T>, public Field {
+  using Base = TileMachine<T>;
+  using Base::driven_, Base::machine_, Base::program_;
+
+ public:
+  LanesField(Crew& crew, const DrivenProgram<T>& driven) : Base(crew, driven, nullptr) {
+    this->enter(0, 1);
+  }
+
+  void evaluate(const Points& points, const double* y, double* out) override {
+    const int tile = program_.tile, width = program_.state_width, inputs = program_.input_width;
+    const size_t n = this->stride();
+    T* registers = machine_.registers;
+    for (int first = 0; first < points.count; first += tile) {
+      const int count = lesser<int>(tile, points.count - first);
+      for (int lane = 0; lane < tile; ++lane) {
+        const int i = first + lesser(lane, count - 1);
+        if (program_.time >= 0) registers[program_.time + lane] = T(points.times[i]);
+        for (int c = 0; c < width; ++c) registers[program_.state + c * tile + lane] = T(y[i * n + c]);
+        if (program_.inputs < 0) continue;
+        const auto place = driven_.locate(points.offsets[i]);
+        for (int c = 0; c < inputs; ++c)
+          registers[program_.inputs + c * tile + lane] = driven_.input(0, place, c);
+      }
+      this->run();
+      for (int lane = 0; lane < count; ++lane) {
+        for (int c = 0; c < width; ++c)
+          out[(first + lane) * n + c] = registers[program_.value + c * tile + lane];
+      }
+    }
   }
 };
 

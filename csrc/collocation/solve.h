@@ -53,6 +53,10 @@ struct Solve {
         CalledField field(crew, plan.mailbox, {int(plan.batch), plan.width});
         return self.solve_tile(crew, field, 0, 0, plan.batch, records[0]);
       }
+      if (plan.batch == 1 && self.tiles.driven->program.tile > 1) {
+        LanesField<T> field(crew, *self.tiles.driven);
+        return self.solve_tile(crew, field, 0, 0, 1, records[0]);
+      }
       ProgramField<T> field(crew, *self.tiles.driven);
       self.tiles.each(task, [&](int64_t tile, int64_t first, int rows) {
         field.enter(first, rows);

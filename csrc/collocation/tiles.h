@@ -50,7 +50,7 @@ struct Tiles {
 
   Tiles(Call& call, const Plan& plan) : batch(plan.batch) {
     if (!plan.called) driven.emplace(call, false);
-    size = driven ? driven->program.tile : batch;
+    size = driven && batch > 1 ? driven->program.tile : batch;
     count = ceil_div(batch, size);
     // Only the calling thread can call back.
     tasks = driven && !plan.method.variable ? driven->program.tasks : 1;

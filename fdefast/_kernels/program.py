@@ -32,6 +32,7 @@ class Program:
         self.graph, self.shapes, self.batch = graph, shapes, batch
         self.size = tiling.measure(graph)
         self._executables: dict[object, Executable] = {}
+        self._across_points: dict[object, Direction | None] = {}
 
     def loses_to_torch(self, like: torch.Tensor) -> bool:
         return _tiling(self.size, self.batch, processor(like.device), like.itemsize)[1]
@@ -52,6 +53,18 @@ class Program:
         if key not in self._executables:
             self._executables[key] = Executable(self, *key)
         return self._executables[key]
+
+    def across_points(self, like: torch.Tensor, points: int) -> "Direction | None":
+        """For a batch of one, a forward program that takes several points at once, if that pays.
+
+        It reads the pool of any of the executables.
+        """
+        key = (like.dtype, points, where := processor(like.device))
+        if key not in self._across_points:
+            chosen = tiling.across_points(self.size, points, where, like.itemsize)
+            made = Direction(assemble(self.graph.copy(), chosen), like.device) if chosen else None
+            self._across_points[key] = made
+        return self._across_points[key]
 
 
 @functools.lru_cache(maxsize=256)

@@ -82,6 +82,16 @@ def _tile_for_cpu(size: Size, batch: int, processor: Processor, item_bytes: int)
     return Tiling(False, batch, tile, tasks, 1, 0, lanes, 64 if tile == 1 else 128)
 
 
+def across_points(size: Size, points: int, processor: Processor, item_bytes: int) -> Tiling | None:
+    """For one trajectory on the CPU: a tile whose lanes take that many points, if that is faster."""
+    lanes = processor.vector_bytes // item_bytes
+    without_history = size._replace(state_width=0)
+    one, together = (_cpu_cycles(without_history, tile, lanes, item_bytes) for tile in (1, lanes))
+    if _ceil_div(points, lanes) * (together + 2 * lanes * size.state_width) > points * one:
+        return None
+    return Tiling(False, 1, lanes, 1, 1, 0, lanes, 1)
+
+
 def _tile_for_gpu(size: Size, batch: int, processor: Processor, item_bytes: int) -> Tiling:
     # Every multiprocessor gets two blocks before tiles grow, and a tile's registers stay shared.
     tile = 1

@@ -59,13 +59,16 @@ class CompiledSide:
         self._inputs = None
         if self._samples is not None:
             self._inputs = self._samples.detach().to(dtype, copy=True).contiguous()
+        self._forward = self._executable.forward
+        if len(plan.problem.y0) == 1:
+            self._forward = recorded.program.across_points(like, plan.stages) or self._forward
         self._moving = np.zeros(0, np.int64)  # among the switches, in the order of their offsets
         self._jumps = np.zeros(0)
         self.arguments: dict[str, Any] = {
             "called": False,
             "probes_outputs": traits.reads_time or traits.has_narrow_features,
             "inputs": self._inputs,
-            **self._executable.forward.arguments(self._pool),
+            **self._forward.arguments(self._pool),
             **plan.stops(dtype, *([self._switch_stops()] if finds_switches else [])),
         }
 
@@ -113,7 +116,7 @@ class CompiledSide:
         if not self.traits.has_state_switches:
             return
         plan, mesh, y0 = self._plan, solution.mesh, self._plan.problem.y0
-        size, stages = self._executable.forward.layout.tile, plan.stages
+        size, stages = self._executable.forward.layout.tile if len(y0) > 1 else 1, plan.stages
         tape = solution.arrays["tape"].view(-1, size, y0[0].numel())
         times = plan.node_times(mesh.panels, stages)[1].ravel()
         for tile, (first, end) in enumerate(zip(mesh.starts, mesh.starts[1:], strict=False)):
@@ -129,7 +132,9 @@ class CompiledSide:
                 raise moving_jump_error(time, "y")
 
     def adjoint_arguments(self, solution: Solution, finds_errors: bool) -> dict[str, Any]:
+        own = self._executable.forward  # it saves what the reverse needs
         return {
+            **({} if own is self._forward else own.arguments(self._pool)),
             **self._executable.reverse_arguments(self._pool),
             "spare": _SPARE,
             "tensors": len(self._tensors),

@@ -229,7 +229,9 @@ class Sensitivity:
         found = traits(graph)
         arguments["probes_outputs"] = found.reads_time or found.has_narrow_features
         if found.has_time_switches:
-            switches = find_switches(graph, 1, pool, plan.t0, plan.t0 + plan.span, plan.knots, self._inputs)
+            switches = find_switches(
+                graph, 1, pool, plan.t0, plan.t0 + plan.span, plan.knots, self._inputs
+            )
             arguments |= plan.stops(pool.dtype, stops.at_switches(plan.problem, switches, False))
         arguments.update(
             called=False, inputs=self._inputs, links=at.links, link_count=len(at.links)

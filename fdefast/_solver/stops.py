@@ -55,7 +55,9 @@ def at_switches(problem: Problem, switches: Switches, moving: np.ndarray | bool)
         times - outputs[0],
         np.where(switches.jumps, switches.before, np.inf),
         np.where(switches.jumps, switches.after, -np.inf),
-        np.where(moving, Onset.MOVING_JUMP, np.where(switches.jumps, Onset.JUMP, switches.singular)),
+        np.where(
+            moving, Onset.MOVING_JUMP, np.where(switches.jumps, Onset.JUMP, switches.singular)
+        ),
         switches.rows,
     )
 
