@@ -57,6 +57,11 @@ def sequence_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
+def is_leaf_without_hooks(node: torch.autograd.graph.Node) -> bool:
+    leaf = getattr(node, "variable", None)
+    return leaf is not None and not leaf._backward_hooks
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether `checkpoint` or the like sees what autograd saves."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -83,7 +83,7 @@ def _tile_for_cpu(size: Size, batch: int, processor: Processor, item_bytes: int)
 
 
 def across_points(size: Size, points: int, processor: Processor, item_bytes: int) -> Tiling | None:
-    """For one trajectory on the CPU: a tile whose lanes take that many points, if that is faster."""
+    """For one trajectory on the CPU: a tile whose lanes take that many points, if that pays."""
     lanes = processor.vector_bytes // item_bytes
     without_history = size._replace(state_width=0)
     one, together = (_cpu_cycles(without_history, tile, lanes, item_bytes) for tile in (1, lanes))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.autograd.graph import GradientEdge, Node
 
-from .._torch_internals import next_sequence_number, sequence_number
+from .._torch_internals import is_leaf_without_hooks, next_sequence_number, sequence_number
 
 Edge = tuple[Node, int]
 Totals = dict[Edge, torch.Tensor]
@@ -94,13 +94,17 @@ def products(
         totals[edge] = gradient
         return torch.zeros_like(gradient)  # users' hooks expect a tensor
 
-    handles = list(_hook_exits(calls, take)) if edges else []
+    # Leaves without hooks cannot tell that they were asked, and asking is faster.
+    is_unseen = all(is_leaf_without_hooks(node) for node, _ in edges)
+    handles = [] if is_unseen else list(_hook_exits(calls, take))
     try:
         inputs: list[Any] = [*leaves, *(GradientEdge(*edge) for edge in edges)]
         found = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True)
     finally:
         for handle in handles:
             handle.remove()
+    if is_unseen:
+        totals = {x: y for x, y in zip(edges, found[len(leaves) :], strict=True) if y is not None}
     pairs = zip(found, leaves, strict=False)
     return [torch.zeros_like(leaf) if x is None else x for x, leaf in pairs], totals
 
@@ -115,11 +119,7 @@ def largest_entries(edges: Sequence[Edge], totals: Totals) -> list[float]:
     return [np.abs(_entries(totals[x])).max(initial=0) if x in totals else 0.0 for x in edges]
 
 
-class Flow(NamedTuple):
-    """The gradient of a solution's calls, in two forms."""
-
-    seeds: torch.Tensor  # of each call's value
-    totals: list[torch.Tensor | None]  # of each edge
+Flow = list[torch.Tensor | None]  # the gradient of each edge
 
 
 class Graphs:
@@ -136,10 +136,11 @@ class Graphs:
         shared = [edge for edge, count in counts.items() if count > 1]
         self.edges: list[Edge] = first.edges if first else shared
         self.has_new_edges = not set(self.edges).issuperset(shared)
-        # The calls that autograd passes through: the solution's, and one for any other edge.
-        self._outer = list(sides[0])
-        missing = set(self.edges).difference(*map(_edges_of, sides[0]))
-        for call in calls if missing else ():
+        # Autograd passes through these calls. Without a check, they carry the gradients. With one,
+        # those are known by then, and one call for each edge is enough to deliver them.
+        self._outer = list(sides[0] if len(sides) == 1 else sides[0][:1])
+        missing = set(self.edges).difference(*map(_edges_of, self._outer))
+        for call in itertools.takewhile(lambda _: missing, calls):
             if not missing.isdisjoint(_edges_of(call)):
                 missing.difference_update(_edges_of(call))
                 self._outer.append(call)
@@ -152,12 +153,12 @@ class Graphs:
     def gradients(self) -> tuple[Flow, np.ndarray, np.ndarray]:
         """From the seeds: the solution's flow; the edges' gradients end to end, with a row for each
         side; and where each edge starts."""
-        if not self.edges:
-            return Flow(self.seeds[0], []), np.zeros((len(self.sides), 0)), np.zeros(0, np.int64)
+        if not self.edges or len(self.sides) == 1:
+            return [], np.zeros((len(self.sides), 0)), np.zeros(0, np.int64)
         sides = [
             products(*side, self.edges)[1] for side in zip(self.sides, self.seeds, strict=True)
         ]
-        flow = Flow(self.seeds[0], [sides[0].get(edge) for edge in self.edges])
+        flow = [sides[0].get(edge) for edge in self.edges]
         parts = []
         for edge in self.edges:
             rows = [_entries(side[edge]) if edge in side else np.zeros(1) for side in sides]
@@ -166,15 +167,12 @@ class Graphs:
             )
         return flow, np.hstack(parts), np.cumsum([0, *(part.shape[1] for part in parts[:-1])])
 
-    def source_gradient(self, seeds: torch.Tensor | None) -> torch.Tensor:
-        """These seeds of the solution's calls; or zeros, where `deliver` is used instead."""
-        if seeds is not None and len(seeds) == len(self._outer):
-            return seeds
+    def source_gradient(self) -> torch.Tensor:
+        """The seeds; or, with a check, zeros that `deliver` adds to on their way."""
+        if len(self.sides) == 1:
+            return self.seeds[0]
         value = self._outer[0].value
-        gradient = torch.zeros(len(self._outer), *value.shape, dtype=value.dtype, device="cpu")
-        if seeds is not None:
-            gradient[: len(seeds)] = seeds
-        return gradient
+        return torch.zeros(len(self._outer), *value.shape, dtype=value.dtype, device="cpu")
 
     def deliver(self, gradients: Sequence[torch.Tensor | None]) -> None:
         """Adds these, one for each edge, to the next gradients that leave the source's graph."""

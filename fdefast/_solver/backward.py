@@ -57,11 +57,7 @@ def _retreat(
     cotangent: torch.Tensor,
     kept: Sequence[torch.Tensor],
 ) -> Sequence[torch.Tensor | None]:
-    """The gradients of the sources.
-
-    Those of a called f's tensors flow through the graphs of its calls. But after a refinement they
-    are of other calls, and for a batch of cotangents they may be. Then they are delivered by hooks.
-    """
+    """The gradients of the sources. Those of what a called function captures may go by hooks."""
     first = dataclasses.replace(bare, arrays=dict(zip(names, kept, strict=True)))
     is_checked, side = launcher.plan.check_stages > 0, launcher.side
     if is_checked:
@@ -72,11 +68,9 @@ def _retreat(
             found = checked_gradients(launcher, first, member, _tolerance(launcher, first))
         else:
             found = launcher.gradients(first, member, False)
-        delivers = is_checked and (found.solution is not first or cotangents.places is not None)
-        pairs = zip(graphs, found.flows, strict=True)
-        seeds = [own.source_gradient(None if delivers else flow.seeds) for own, flow in pairs]
+        seeds = [own.source_gradient() for own in graphs]
         results.append([*found.of_start, *side.source_gradients(found.of_f), *seeds])
-        delivered.append([flow.totals if delivers else [] for flow in found.flows])
+        delivered.append(found.flows)
     for own, *totals in zip(graphs, *delivered, strict=True):
         own.deliver(cotangents.joined(totals))
     return cotangents.joined(results)

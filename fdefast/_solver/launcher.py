@@ -152,7 +152,7 @@ class Launcher:
             solution,
             [torch.from_numpy(x) for x in of_start[0].reshape(3, *shape)],
             of_f,
-            [block.flow for block in blocks + of_f if block.flow],
+            [block.flow for block in blocks + of_f if block.flow is not None],
             [block for block in blocks + of_f if len(block.starts)],
             2**-52 * max(numbers[-tiles:].tolist()) * self.wanted.y0,
             errors,

@@ -56,7 +56,7 @@ def cut(mesh: Mesh, pieces: np.ndarray, graded_pieces: int) -> Mesh:
     )  # for pieces, above the rounding of time
     is_graded = (onset != Onset.SMOOTH) & (pieces > 1)
     # The solution is smoother by one order after a kink, and there may be very many.
-    graded = np.where(onset == Onset.KINK, graded_pieces // 3, graded_pieces)
+    graded = np.where(onset == Onset.KINK, max(2, graded_pieces // 3), graded_pieces)
     counts = np.where(is_graded, np.minimum(graded, np.log2(room)), np.minimum(pieces, room))
     counts = counts.clip(1).astype(np.int64)
     firsts = np.append(0, np.cumsum(counts))
