@@ -192,9 +192,19 @@ def report(title: str, judged: Sequence[tuple[str, Verdict]]) -> None:
     print(f"References not ten times better than the contract: {sum(v.uncertain for v in every)}")
 
 
+def with_references(seed: int) -> Iterator[tuple[Problem, Reference]]:
+    """A seed's problems, but for the one in thousands on which the reference solver stalls."""
+    for index in itertools.count():
+        problem = make_problem(seed, index)
+        try:
+            yield problem, make_reference(problem)
+        except ArithmeticError as error:
+            print(f"Problem {index} is left out: {error}")
+
+
 def run(device: str) -> None:
-    problems = (make_problem(SEED, index) for index in range(COUNT))
-    report("The contract", [(p.family, judge(p, device=device)) for p in problems])
+    pairs = itertools.islice(with_references(SEED), COUNT)
+    report("The contract", [(p.family, judge(p, known, device)) for p, known in pairs])
 
 
 def main() -> None:

@@ -4,14 +4,14 @@ Each constant is halved and doubled in turn. Every f is compiled, so that the ti
 """
 
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Iterator
 
 from fdefast._solver import tuning
 
-from .contract import MAY_REFUSE, SEED, Verdict, judge
+from .contract import MAY_REFUSE, SEED, Verdict, judge, with_references
 from .harness import print_table
-from .problems import make_problem, make_reference
 
 COUNT = 340
 
@@ -25,14 +25,13 @@ def variations() -> Iterator[tuple[str, float, list[tuning.Tuning]]]:
 
 
 def run(device: str) -> None:
-    drawn = (make_problem(SEED + 1, index) for index in range(COUNT))
-    problems = [dataclasses.replace(p, native=None) for p in drawn if p.family != MAY_REFUSE]
-    references = [make_reference(problem) for problem in problems]
+    drawn = itertools.islice(with_references(SEED + 1), COUNT)
+    cases = [(dataclasses.replace(p, native=None), x) for p, x in drawn if p.family != MAY_REFUSE]
 
     def judged(constants: tuning.Tuning) -> list[Verdict]:
         tuning.TUNING = constants
         try:
-            return [judge(*pair, device) for pair in zip(problems, references, strict=True)]
+            return [judge(*case, device) for case in cases]
         finally:
             tuning.TUNING = tuning.Tuning()
 
@@ -49,4 +48,4 @@ def run(device: str) -> None:
         rows.append([name, value, *cells(judged(halved)), *cells(judged(doubled))])
     columns = ["evaluations", "worst error", "outside or refused"]
     header = [f"{change}: {column}" for change in ("Halved", "Doubled") for column in columns]
-    print_table(f"{len(problems)} problems", ["Constant", "Value", *header], rows)
+    print_table(f"{len(cases)} problems", ["Constant", "Value", *header], rows)

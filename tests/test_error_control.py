@@ -318,3 +318,48 @@ def test_last_path_counts_the_work(method):
     assert path.evaluations == len(times)
     assert path.steps == 20 if "h" in options else 5 < path.steps < 40
     assert (path.rejected > 0) == ("h" not in options)
+
+
+@both_dtypes
+@pytest.mark.parametrize(("alpha", "count"), [(2.0, 8), (1.7, 60), (0.6, 60)])
+def test_a_front_runs_into_components_that_start_at_zero(dtype, rtol, alpha, count):
+    matrix = nn.functional.pad(torch.eye(count, dtype=F64), (1, 1)).diff(n=2)
+    (rates, basis), y0 = torch.linalg.eigh(matrix), torch.eye(count, dtype=dtype)[0]
+    y = solve(lambda t, y: nn.functional.pad(y, (1, 1)).diff(n=2), T / 2, y0, alpha, dy0=0)
+    exact = mittag_leffler(rates * (T[:, None] / 2) ** alpha, alpha) * basis[0] @ basis.T
+    assert ((y[0] - exact).abs().amax(0) <= rtol * exact.abs().amax(0) + 1e-12).all()
+    assert last_path().steps < 300
+
+
+@both_dtypes
+def test_a_component_in_tiny_units_that_starts_at_zero_is_not_taken_for_part_of_a_front(
+    dtype, rtol
+):
+    scales = torch.tensor([0, 1e-15], dtype=dtype)
+    y = solve(lambda t, y: scales * (9 * t).cos(), T, [1e6, 0], 1.0, dtype=dtype)
+    assert_within(y[..., 1], 1e-15 * (9 * T).sin() / 9, rtol)
+
+
+@pytest.mark.parametrize("shape", [lambda x: x.clamp(min=0).sqrt(), lambda x: x.abs().sqrt()])
+def test_a_lag_under_a_root_gets_its_gradient(shape):
+    lag = learnt(1.0)
+    solve(lambda t, y: shape(t - lag) + 0 * y, [0, 3], T[:1], 1.0)[0, -1].backward()
+    ends = shape(torch.tensor([-1.0, 2.0], dtype=F64))
+    assert lag.grad.item() == pytest.approx((ends[0] - ends[1]).item(), rel=1e-6)
+
+
+def test_a_gradient_that_is_zero_but_for_rounding_is_not_refined():
+    net, calls = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3)), []
+    net.register_forward_hook(lambda *_: calls.append(1))
+    solve(lambda t, y: net(y), [0, 1], torch.randn(8, 3), 0.8).square().sum().backward()
+    assert len(calls) < 8 * last_path().evaluations
+    assert net[0].bias.grad.abs().max() < 1e-4 * net[0].weight.grad.abs().max()
+
+
+@both_dtypes
+def test_a_saturating_rate_that_runs_dry_takes_few_steps(dtype, rtol):
+    def f(t, y):
+        return torch.stack([-2 * y[:, 0], 2 * y[:, 0] - 10 * y[:, 1] / (1e-3 + y[:, 1])], 1)
+
+    assert abs(solve(f, [0, 24], [100, 0], 1.0, dtype=dtype)[0, -1, 1]) < 70 * rtol
+    assert last_path().steps < 300

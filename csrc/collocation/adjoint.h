@@ -265,7 +265,7 @@ struct Adjoint {
                    const AdjointStepper& check, const Vector& sizes) const {
     const Panel& panel = mesh.panels[index];
     const size_t n = solution.n, s = solution.s;
-    const bool continues = panel.onset < kJump && !has_gates;
+    const bool continues = panel.onset == kSmooth && !has_gates;
     const double gap = continues * solution.nodes.at[0];
     double weights[3][kMostStages] = {}, ones[kMostStages];
     solution.nodes.lagrange(0, weights[0]);

@@ -29,7 +29,8 @@ enum Outcome : int {
   kDiverged,
   kTooLarge,
   kJumpy,
-  kRounded
+  kRounded,
+  kHidden
 };
 
 struct Failure {

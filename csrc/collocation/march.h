@@ -97,6 +97,7 @@ class March {
   // Halves a given panel where the iteration leaves f's domain.
   void take(const Panel& panel, int halvings) {
     stepper_.open(panel);
+    allow_for_fronts(stepper_);
     if (stepper_.converges(true)) {
       measure_noise(stepper_, panel, random_);
       return close(panel);
@@ -111,6 +112,7 @@ class March {
   // Solves a panel. Returns its error relative to the tolerance; infinity if it has no solution.
   double attempt(const Panel& panel, LocalError& local_error, const Singularity& singularity) {
     stepper_.open(panel);
+    allow_for_fronts(stepper_);
     if (!stepper_.converges()) return kInfinity;
     if ((accepted + rejected) % kStepsBetweenNoise == 1) measure_noise(stepper_, panel, random_);
     const double error = local_error.estimate(panel, singularity);

@@ -1,7 +1,8 @@
-// The floor that rounding in f puts under the error of a faint column.
+// The floors under the error of a faint column.
 //
 // A column may be little but the difference of larger ones, as at a node of a wave. It is then
-// known only to their rounding, whatever its own size.
+// known only to their rounding, whatever its own size. Or it lies ahead of a front, and rises from
+// zero as so high a power of t that no step resolves it in its own size.
 #pragma once
 
 #include "collocation/stepper.h"
@@ -10,6 +11,40 @@ namespace fdefast::collocation {
 
 // The most that a column's noise can be, in roundings of the largest column of its row.
 constexpr double kMostRoundings = 16;
+
+// Columns that start at zero are held to this share of the largest in their row.
+constexpr double kAheadOfFronts = 0x1p-52;
+
+inline void allow_for_fronts(Stepper& stepper) {
+  System& system = stepper.system;
+  const Track& track = stepper.track;
+  if (!system.plan.allows_fronts || system.columns.width == 1) return;
+  system.each_row(track.scale, [&](int first, double largest) {
+    for (int c = first; c < first + system.columns.width; ++c) {
+      if (track.start[c] == 0) system.noise[c] = greater(system.noise[c], kAheadOfFronts * largest);
+    }
+  });
+}
+
+// Whether that allowance has decided for a column which is in units of its own. The columns along
+// a front come in every size, but those leave a wide gap.
+inline bool hides_a_small_column(const Stepper& stepper) {
+  constexpr double kGap = 1e6;
+  const System& system = stepper.system;
+  const Track& track = stepper.track;
+  bool hides = false;
+  system.each_row(track.peak, [&](int first, double largest) {
+    double below = 0, above = kInfinity;
+    for (int c = first; c < first + system.columns.width; ++c) {
+      const double peak = track.peak[c];
+      const bool is_covered = track.start[c] == 0 &&
+                              system.plan.rtol * peak + system.plan.atol < kAheadOfFronts * largest;
+      is_covered ? below = greater(below, peak) : above = peak > 0 ? lesser(above, peak) : above;
+    }
+    hides |= below > 0 && above > kGap * below;
+  });
+  return hides && system.plan.allows_fronts;
+}
 
 // Raises System::noise to what moving f's arguments by a few roundings does to the solved panel.
 inline void measure_noise(Stepper& stepper, const Panel& panel, uint32_t& random) {

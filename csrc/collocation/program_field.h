@@ -96,7 +96,8 @@ class TileMachine {
     const int width = program_.input_width;
     const auto place = driven_.locate(points.offsets[i]);
     for (int row = 0; row < rows_.rows; ++row) {
-      for (int k = 0; k < width; ++k) rounded_[row * width + k] = driven_.input(first_ + row, place, k);
+      for (int k = 0; k < width; ++k)
+        rounded_[row * width + k] = driven_.input(first_ + row, place, k);
     }
     rows_.read(team_, machine_.registers + program_.inputs, rounded_.data(), width, width);
   }
@@ -154,7 +155,8 @@ class LanesField final : public TileMachine<T>, public Field {
       for (int lane = 0; lane < tile; ++lane) {
         const int i = first + lesser(lane, count - 1);
         if (program_.time >= 0) registers[program_.time + lane] = T(points.times[i]);
-        for (int c = 0; c < width; ++c) registers[program_.state + c * tile + lane] = T(y[i * n + c]);
+        for (int c = 0; c < width; ++c)
+          registers[program_.state + c * tile + lane] = T(y[i * n + c]);
         if (program_.inputs < 0) continue;
         const auto place = driven_.locate(points.offsets[i]);
         for (int c = 0; c < inputs; ++c)

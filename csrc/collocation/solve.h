@@ -105,6 +105,7 @@ struct Solve {
       march.by_given_steps(given.panels + range[0], range[1] - range[0]);
     } else {
       plan.steps ? march.by_fixed_steps() : march.adaptively();
+      if (!plan.steps && hides_a_small_column(stepper)) throw Failure{kHidden};
     }
     reports[tile] = {check ? check->error() : 0, check ? check->held_until : kInfinity,
                      double(march.accepted), double(march.rejected), double(system.evaluations)};

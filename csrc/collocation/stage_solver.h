@@ -66,7 +66,7 @@ class StageSolver {
       if (iterate(equations, level_)) return true;
       if (level_ == kFactored || !saw_finite) break;
     }
-    has_jacobian_ = false;
+    has_jacobian_ = false, steps_by_peaks_ = !steps_by_peaks_;
     level_ = before;  // the step was too long for any iteration, which says nothing of stiffness
     return false;
   }
@@ -312,6 +312,12 @@ class StageSolver {
       const double row = row_sizes_[c] > 1e-200 ? row_sizes_[c] : 1;
       steps_[c] = share * greater(steps_[c], e.size[c] <= blank * row ? least * row : 0);
     }
+    // A column's peak makes the differences exact, unless f bends within a share of it, as it does
+    // where a saturating rate has run dry. So after each failure the other size is tried.
+    each_pack(steps_by_peaks_ || settings_.adjoint ? 0 : n_, [&](size_t c) {
+      const Wide current = share * magnitude(e, c, Wide{});
+      store(&steps_[c], greater(current, settings_.eps * load(&steps_[c])));
+    });
   }
 
   void difference(const Equations& e, const double* shift, double* out) {
@@ -403,7 +409,7 @@ class StageSolver {
   Level level_ = kFixedPoint;
   int retries_ = 0, until_retry_ = 0;  // of the fixed point, at ever longer intervals
   BandedJacobian jacobian_;
-  bool has_jacobian_ = false, has_factors_ = false;
+  bool has_jacobian_ = false, has_factors_ = false, steps_by_peaks_ = true;
   int64_t factored_version_ = -1;
   double krylov_stiffness_ = 0;
   int jacobian_age_ = 0;  // in solves

@@ -25,6 +25,8 @@ class System {
         noise(columns.stride()),
         field_(field),
         factors_(jitter ? kMostStages * noise.size() : 0) {
+    // What a float32 f returns loses its digits near the underflow.
+    if (plan.eps > 1e-10) std::fill(noise.begin(), noise.end(), kFloatUnderflow);
     uint32_t random = 1;
     for (double& factor : factors_) factor = 1 + jitter * next_random(random);
   }
@@ -47,6 +49,8 @@ class System {
   }
 
  private:
+  static constexpr double kFloatUnderflow = 1e-33;
+
   Field& field_;
   Vector factors_;
 };

@@ -48,7 +48,7 @@ class Request(enum.IntEnum):
 
 class Outcome(enum.IntEnum):
     DONE, INTERRUPTED, NOT_FINITE, COLLAPSED, STALLED = range(5)
-    DIVERGED, TOO_LARGE, JUMPY, ROUNDED = range(5, 9)
+    DIVERGED, TOO_LARGE, JUMPY, ROUNDED, HIDDEN = range(5, 10)
 
 
 def _radau_nodes(stages: int) -> np.ndarray:

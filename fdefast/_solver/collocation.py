@@ -10,6 +10,7 @@ The steps are taken on the CPU. An f that is called stays on its own device.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -140,6 +141,21 @@ def _survey_unless_random(plan: Plan) -> tuple[Traits, bool]:
     ) or compares
 
 
+def _attempt(
+    launch: Callable[..., Launcher], report: Progress
+) -> tuple[Launcher, Solution, torch.Tensor]:
+    launcher = launch(allows_fronts=True)
+    states = launcher.new_states()
+    try:
+        solution = launcher.solve(states, progress=report)
+    except SolverError as error:
+        if error.outcome != Outcome.HIDDEN:
+            raise
+        launcher = launch(allows_fronts=False)
+        solution = launcher.solve(states, progress=report)
+    return launcher, checked_values(launcher, solution, states), states
+
+
 def _solve(
     plan: Plan,
     side: RightSide,
@@ -148,14 +164,9 @@ def _solve(
     wanted: Wanted,
     report: Progress,
 ) -> torch.Tensor:
-    def attempt(side: RightSide, strictness: float) -> tuple[Launcher, Solution, torch.Tensor]:
-        launcher = Launcher(plan, side, alpha, order, wanted, strictness)
-        states = launcher.new_states()
-        solution = launcher.solve(states, progress=report)
-        return launcher, checked_values(launcher, solution, states), states
-
+    launch = functools.partial(Launcher, plan, alpha=alpha, order=order, wanted=wanted)
     try:
-        launcher, solution, states = attempt(side, 1)
+        launcher, solution, states = _attempt(functools.partial(launch, side, strictness=1), report)
     except SolverError as error:
         # An error within the tolerance can still turn a small component negative, and so make the
         # solution blow up. And the rounding of float32 can be what stopped it.
@@ -165,7 +176,9 @@ def _solve(
             raise
         if wider is side and not blew_up:
             raise
-        launcher, solution, states = attempt(wider, _SECOND_TRY)
+        launcher, solution, states = _attempt(
+            functools.partial(launch, wider, strictness=_SECOND_TRY), report
+        )
     states = cast(states, plan.problem.y0.dtype)
     if any(wanted):
         states = attach_gradients(launcher, solution, states, alpha)

@@ -48,6 +48,7 @@ class Launcher:
         order: VariableOrder | None,
         wanted: Wanted,
         strictness: float,
+        allows_fronts: bool,
     ) -> None:
         problem = plan.problem
         self.plan, self.side, self.order, self.wanted = plan, side, order, wanted
@@ -59,6 +60,7 @@ class Launcher:
         self._orders = np.empty(self._y0.shape)
         self._orders[:] = alpha.numpy(force=True)
         self._arguments = plan.arguments | side.arguments
+        self._arguments["allows_fronts"] = allows_fronts  # see csrc/collocation/noise.h
         self._arguments["alpha"] = torch.from_numpy(self._orders)
         if order and "points" not in self._arguments:
             self._arguments["points"] = torch.from_numpy(np.zeros(Points.NUMBERS))

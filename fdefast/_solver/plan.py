@@ -128,6 +128,7 @@ class Plan:
             "time_rows": len(offsets),
             "time_count": offsets.shape[1],
             "steps": steps,
+            "allows_fronts": False,
             "t0": self.t0,
             "max_step": longest,
             "most_bytes": memory_of(torch.device("cpu")) / 4,
@@ -202,6 +203,8 @@ class Plan:
             "or solve under torch.no_grad().",
             Outcome.ROUNDED: "above order 1, rounding in the history grows with the span, and has "
             "passed the tolerance. Raise rtol.",
+            Outcome.HIDDEN: "a component that starts at zero stays below the rounding of the "
+            "others. Pass atol.",
             Outcome.JUMPY: "f jumps with y so often that the steps have become too short to "
             "finish. If it is noisy (it computes in a narrower dtype, say), raise rtol above the "
             "noise. If it switches, as sign(y) does, smooth it. Or pass h.",

@@ -25,6 +25,8 @@ _PATIENCE = 2  # rounds without progress, after which rounding is suspected
 _MOST_SETBACKS = 6  # and after which a gradient is given up; an oscillation may take a few
 _NETWORK = 64  # learnt numbers in f, from which on it is taken to be in training
 _EXPLAINED = 0.25  # the share of an error that its panels must explain, to be cut alone
+_SHAPELESS = 0.01  # a relative error of a gradient that is large enough to be rounding alone
+_FEWEST_ROUNDINGS = 1000  # of time, across a front whose slope is still to be trusted
 _JITTER = 4  # roundings
 _ABOVE_NOISE = 4  # a difference of this many times the jitter's effect is rounding too
 
@@ -112,23 +114,26 @@ def checked_gradients(
     """Gradients that are each within `share` of their largest entry, or within their floor."""
     plan, side, checks = launcher.plan, launcher.side, launcher.plan.tuning.checks
     share *= checks.gradient_share
-    gradients = launcher.gradients(first, cotangent, side.probes_integrand)
+    resolved = _with_fronts_resolved(launcher, first)
+    gradients = launcher.gradients(resolved, cotangent, side.probes_integrand)
     if not gradients.blocks or _errors(gradients, share, 0.0).worst <= 1:
         return gradients
     floor: Times | float = 0.0
     if sum(block.values.shape[1] for block in gradients.of_f) >= _NETWORK:
-        floor = share * checks.cancellation * _random_sizes(launcher, first, cotangent)
+        floor = share * checks.cancellation * _random_sizes(launcher, resolved, cotangent)
     before, expected, setbacks = math.inf, 0.0, 0
     for _ in range(_MOST_ROUNDS):
         errors = _errors(gradients, share, floor)
         stagnates = errors.worst > max(1, before / 2)
         setbacks += stagnates
-        if stagnates and setbacks >= _PATIENCE:
+        # A gradient that is zero but for rounding differs from its check by its own size.
+        if (stagnates and setbacks >= _PATIENCE) or errors.whole * share > _SHAPELESS:
             floor = np.maximum(floor, _noise(launcher, first, gradients, cotangent, share))
             errors = _errors(gradients, share, floor)
-        # A gradient that is not finite speaks for itself.
-        if max(errors.worst, expected) <= 1 or math.isnan(errors.worst):
+        if max(errors.worst, expected) <= 1:
             return gradients
+        if math.isnan(errors.worst):
+            break
         solution, before = gradients.solution, errors.worst
         # If the panels' own errors do not explain the whole, it has come from everywhere.
         pieces, expected = np.full(len(solution.mesh.panels), 2), 0.0
@@ -149,6 +154,25 @@ def checked_gradients(
         f"Smooth f, raise rtol{or_wider(launcher.side.dtype)}; or pass h.",
         worst,
     )
+
+
+def _with_fronts_resolved(launcher: Launcher, first: Solution) -> Solution:
+    """A steep front in f that lies between two nodes is in neither solution's gradient."""
+    plan, solution = launcher.plan, first
+    unresolved = getattr(launcher.side, "unresolved", lambda _: None)
+    while (flags := unresolved(solution)) is not None and flags.any():
+        start, end = solution.mesh.panels[flags, : Panel.END + 1].T
+        is_lost = end - start <= _FEWEST_ROUNDINGS * launcher.side.eps * end
+        mesh = cut(solution.mesh, np.where(flags, plan.tuning.checks.most_pieces, 1), 2)
+        if is_lost.any() or _is_too_fine(launcher, mesh, first):
+            time = plan.t0 + start[is_lost.argmax()]
+            raise SolverError(
+                f"f is so steep at t = {time:.6g} that its rounding hides the gradient there. Make "
+                f"that front less steep{or_wider(launcher.side.dtype)}.",
+                time,
+            )
+        solution = _solve_again(launcher, first, mesh, _TIGHTENING)
+    return solution
 
 
 def _solve_again(

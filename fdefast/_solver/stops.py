@@ -53,8 +53,8 @@ def at_switches(problem: Problem, switches: Switches, moving: np.ndarray | bool)
     times = np.where(is_near & (alone > 2 * problem.time_eps * abs(times)), nearest, times)
     return _rows(
         times - outputs[0],
-        np.where(switches.jumps, switches.before, np.inf),
-        np.where(switches.jumps, switches.after, -np.inf),
+        np.where(switches.singular, switches.before, np.inf),
+        np.where(switches.singular, switches.after, -np.inf),
         np.where(
             moving, Onset.MOVING_JUMP, np.where(switches.jumps, Onset.JUMP, switches.singular)
         ),
