@@ -35,8 +35,14 @@ def attach_gradients(
     kept = list(solution.arrays.values())
     states = attach(states, kept, retreat, sources)
     if not states.requires_grad and launcher.plan.check_stages:  # so no backward pass would say it
-        launcher.side.refuse_moving_jumps(solution)
+        _refuse_moving_jumps(launcher, solution)
     return states
+
+
+def _refuse_moving_jumps(launcher: Launcher, solution: Solution) -> None:
+    launcher.side.refuse_moving_jumps(solution)
+    if launcher.order:
+        launcher.order.refuse_moving_jumps()
 
 
 def _tolerance(launcher: Launcher, solution: Solution) -> float:
@@ -61,7 +67,7 @@ def _retreat(
     first = dataclasses.replace(bare, arrays=dict(zip(names, kept, strict=True)))
     is_checked, side = launcher.plan.check_stages > 0, launcher.side
     if is_checked:
-        side.refuse_moving_jumps(first)
+        _refuse_moving_jumps(launcher, first)
     cotangents, results, delivered = split(cotangent), [], []
     for member in cotangents.members:
         if is_checked:

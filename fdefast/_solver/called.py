@@ -92,6 +92,7 @@ class CalledSide(Caller):
             traits.has_kinks and not traits.has_narrow_features and plan.check_stages > 0
         )
         self.probes_integrand = traits.reads_time or traits.has_narrow_features
+        self._start = y0.detach().clone(memory_format=torch.contiguous_format)
         self._jump: float | None = None
         self._solution: Solution  # whose adjoint is under way
 
@@ -121,6 +122,7 @@ class CalledSide(Caller):
         times: Times,
         states: torch.Tensor,
         watch: _switches.Watch | Gating | None = None,
+        fronts: _switches.FrontWatch | None = None,
     ) -> list[Call]:
         y0, calls = self.plan.problem.y0, []
         for offset, time, state in zip(
@@ -128,7 +130,8 @@ class CalledSide(Caller):
         ):
             leaf = state.detach().requires_grad_()
             value = functools.partial(self.value, offset, time, leaf, watch)
-            calls.append(traced(value, leaf, self.plan.check_stages > 0))
+            with fronts.call() if fronts else contextlib.nullcontext():
+                calls.append(traced(value, leaf, self.plan.check_stages > 0))
         self.calls += len(calls)
         return calls
 
@@ -137,7 +140,13 @@ class CalledSide(Caller):
         offsets, times = plan.node_times(panels, plan.stages)
         watch = _switches.Watch() if self.traits.has_state_switches and plan.check_stages else None
         gating = Gating() if self._has_gates else None
-        sides = [self._calls_at(offsets, times, tapes["tape"], watch or gating)]
+        fronts = _switches.FrontWatch() if self.traits.has_fronts and plan.check_stages else None
+        if fronts:  # one may lie before the first node
+            self._calls_at(np.zeros(1), np.full(1, plan.t0), self._start, None, fronts)
+        sides = [self._calls_at(offsets, times, tapes["tape"], watch or gating, fronts)]
+        if fronts:
+            gaps = fronts.skipped(np.append(plan.t0, times), self.eps)
+            solution.unresolved = np.logical_or.reduce(gaps.reshape(times.shape), axis=1)
         if gating:
             gating.set_gates(plan.stages)
         if watch and not first:
@@ -202,6 +211,9 @@ class CalledSide(Caller):
     def refuse_moving_jumps(self, solution: Solution) -> None:
         if self._jump is not None:
             raise moving_jump_error(self._jump, "y or with a tensor that needs a gradient")
+
+    def unresolved(self, solution: Solution) -> np.ndarray | None:
+        return solution.unresolved
 
     def adjoint_arguments(self, solution: Solution, finds_errors: bool) -> dict[str, Any]:
         graphs, y0, panels = solution.graphs, self.plan.problem.y0, solution.mesh.panels

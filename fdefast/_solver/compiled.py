@@ -1,5 +1,6 @@
 """A recorded f as the collocation kernels run it, with its switches in time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -112,9 +113,8 @@ class CompiledSide:
     def sources(self, solution: Solution) -> list[torch.Tensor | None]:
         return [self._samples, *self._tensors]
 
-    def refuse_moving_jumps(self, solution: Solution) -> None:
-        if not self.traits.has_state_switches:
-            return
+    def _tiles(self, solution: Solution) -> Iterator[tuple[range, Times, torch.Tensor]]:
+        """The rows of each, the times of its nodes, and the states there."""
         plan, mesh, y0 = self._plan, solution.mesh, self._plan.problem.y0
         size, stages = self._executable.forward.layout.tile if len(y0) > 1 else 1, plan.stages
         tape = solution.arrays["tape"].view(-1, size, y0[0].numel())
@@ -124,8 +124,29 @@ class CompiledSide:
                 range(tile * size, min((tile + 1) * size, len(y0))),
                 slice(first * stages, end * stages),
             )
+            yield rows, times[own], tape[own, : len(rows)]
+
+    def unresolved(self, solution: Solution) -> np.ndarray | None:
+        if not self.traits.has_fronts:
+            return None
+        plan, found = self._plan, []
+        y0 = plan.problem.y0.detach().cpu().reshape(1, len(plan.problem.y0), -1)
+        for rows, times, states in self._tiles(solution):
+            gaps = _switches.skipped_fronts(
+                *(self._graph, self._pool, rows, np.append(plan.t0, times)),
+                torch.cat([y0[:, rows.start : rows.stop], states]),
+                *(plan.knots, self._inputs, self.eps, plan.t0),
+            )
+            found.append(gaps.reshape(-1, plan.stages).any(1))
+        return np.concatenate(found)
+
+    def refuse_moving_jumps(self, solution: Solution) -> None:
+        if not self.traits.has_state_switches:
+            return
+        plan = self._plan
+        for rows, times, states in self._tiles(solution):
             time = _switches.first_state_jump(
-                *(self._graph, self._pool, rows, times[own], tape[own, : len(rows)]),
+                *(self._graph, self._pool, rows, times, states),
                 *(plan.knots, self._inputs, self.eps, plan.t0),
             )
             if time is not None:

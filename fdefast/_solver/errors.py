@@ -8,10 +8,10 @@ class SolverError(RuntimeError):
         self.time = time
 
 
-def moving_jump_error(time: float, cause: str) -> SolverError:
+def moving_jump_error(time: float, cause: str, name: str = "f") -> SolverError:
     return SolverError(
-        f"f jumps at t = {time:.6g}, and that time moves with {cause}, for which the gradient has "
-        "no term. Smooth the jump, say with a steep sigmoid; or pass h, for the gradient that "
+        f"{name} jumps at t = {time:.6g}, and that time moves with {cause}, for which the gradient "
+        "has no term. Smooth the jump, say with a steep sigmoid; or pass h, for the gradient that "
         "holds the time still.",
         time,
     )

@@ -28,6 +28,7 @@ class Solution:
     tightening: float  # as in Plan.accuracy
     graphs: Graphs | None = None  # of a called f at the nodes, where gradients are needed
     order_graphs: Graphs | None = None  # and of a variable order
+    unresolved: np.ndarray | None = None  # as in RightSide, where f is called
 
     @property
     def mesh(self) -> Mesh:
@@ -77,6 +78,9 @@ class RightSide(Protocol):
 
     def refuse_moving_jumps(self, solution: Solution) -> None:
         """Raises if the solution crosses a jump whose time should have a gradient, but has none."""
+
+    def unresolved(self, solution: Solution) -> np.ndarray | None:
+        """For each panel, whether a steep front of f lies between two nodes. None if f has none."""
 
     def adjoint_arguments(self, solution: Solution, finds_errors: bool) -> dict[str, Any]: ...
 

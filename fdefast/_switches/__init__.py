@@ -1,14 +1,17 @@
 """Where f jumps, bends or peaks: in time alone before a solve, and along the solution after it."""
 
 from .analysis import Traits, traits
+from .called_fronts import FrontWatch
 from .called_jumps import first_called_jump
 from .find import Switches, find_switches
+from .fronts import skipped_fronts
 from .gradients import moving, switch_gradients
 from .state_jumps import first_state_jump
 from .survey import survey
 from .watch import Watch
 
 __all__ = [
+    "FrontWatch",
     "Switches",
     "Traits",
     "Watch",
@@ -16,6 +19,7 @@ __all__ = [
     "first_called_jump",
     "first_state_jump",
     "moving",
+    "skipped_fronts",
     "survey",
     "switch_gradients",
     "traits",

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._kernels.graph import Graph, Indices, Value
 from .evaluation import BENDS, COMPARISONS, ROUNDINGS, Flags, gather
-from .peaks import Feature, features_of
+from .peaks import FRONTS, Feature, features_of
 from .signals import Condition, TimeDerivatives
 
 _BRANCHES = COMPARISONS | ROUNDINGS | BENDS
@@ -25,6 +25,7 @@ class Traits(NamedTuple):
     has_kinks: bool  # a kink or a switch depends on the state
     has_state_switches: bool
     has_narrow_features: bool  # in the state: it is more than a polynomial or a standard network
+    has_fronts: bool  # whose slope the gradient needs: see fronts.py
     time_places: Indices  # in the pool: those that find_switches reads
 
 
@@ -55,15 +56,46 @@ class Analysis:
         self.reads_inputs = graph.inputs in searched
         of_state = [x for x in self.values if self.on_state[x].any()]
         has_state_switches = not self.switches.isdisjoint(of_state)
+        self._find_fronts(of_state, listed)
         self.traits = Traits(
             reads_time=bool(on_time[graph.result].any()),
             has_time_switches=bool(self.reported or self.features),
             has_kinks=not listed.isdisjoint(of_state),
             has_state_switches=has_state_switches,
             has_narrow_features=has_state_switches or any(map(self._may_be_narrow, of_state)),
+            has_fronts=bool(self.front_values),
             time_places=places_of(searched),
         )
         self.last_search: tuple[object, Any] | None = None  # find_switches' key and result
+
+    def _find_fronts(self, of_state: list[Value], listed: set[Value]) -> None:
+        """Sets the sigmoids with their slots, and the ramps' arguments with slots and bounds."""
+        graph, varies = self.graph, set(of_state)
+        mixed = _dependence(self.values, {x for x in of_state if x.matrix})
+        direct = {x: own for x in of_state if (own := self.on_state[x] & ~mixed[x]).any()}
+        # An exponential makes a sigmoid only as in 1 / (1 + exp(-y)).
+        below = set(graph.needed_for([x.operands[1] for x in of_state if x.op == "divide"]))
+        self.sigmoids = {
+            x: own for x, own in direct.items() if x.op in FRONTS and (x.op != "exp" or x in below)
+        }
+        bounds: dict[Value, list[Value]] = {}
+        zero = graph.constant(np.array([[graph.place_of(0.0)]]), uniform=True)
+        for x in direct:
+            if x in listed and x.op in ("less", "less_equal", "relu"):
+                pair = (*x.operands, zero)[:2]
+                argument, bound = pair if pair[0] in varies else pair[::-1]
+                while (
+                    argument.op in ("where", "relu")
+                    and (  # it has been limited before
+                        inner := [y for y in argument.operands[-2:] if y in varies]
+                    )
+                ):
+                    argument = inner[0]
+                if bound not in varies and bound not in bounds.setdefault(argument, []):
+                    bounds[argument].append(bound)
+        self.ramps = {x: (direct[x], own) for x, own in bounds.items() if x in direct and own[1:]}
+        needed = [y for x, (_, own) in self.ramps.items() for y in (x, *own)]
+        self.front_values = graph.needed_for(needed + [x.operands[0] for x in self.sigmoids])
 
     def _may_be_narrow(self, value: Value) -> bool:
         if value.op == "divide":
@@ -80,7 +112,7 @@ def _dependence(values: list[Value], sources: set[Value]) -> dict[Value, Flags]:
             found[value] = gather(value, [x[None].astype(float) for x in given])[0] > 0
         elif value.matrix:
             groups = given[0].reshape(-1, value.matrix.columns).any(1)
-            found[value] = groups.repeat(value.matrix.rows)
+            found[value] = groups.repeat(value.matrix.rows) | (value in sources)
         else:
             own = np.full(max(value.width, 1), value in sources)
             found[value] = functools.reduce(np.logical_or, given, own)

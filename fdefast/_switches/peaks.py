@@ -15,12 +15,12 @@ from .roots import NO_CHANGES, Changes, Region, Search
 from .signals import Condition, Signals, TimeDerivatives, degrees
 
 _WIDEST = 1 / 20  # of the span. A step's nodes are closer than this, so they see wider features.
-_DROP = 3.0  # in the logarithm of its height, from a feature's middle to its edge
+DROP = 3.0  # in the logarithm of its height, from a feature's middle to its edge
 # Distances at which to look for the drop. One would not do, since the next pulse may lie there.
 _PROBES = _WIDEST / 2 * np.array([1, 0.62, 0.38, 0.15, 0.06, 0.01])
 _SUBCELLS = (1, 4, 16)  # bounds tighten as a cell is cut finer, which is cheaper than a search
-# The factor that makes the argument of a sigmoid equal _DROP where it has all but levelled off.
-_FRONTS = {"tanh": 1.0, "sigmoid": 0.5, "erf": 1.5, "exp": 0.5}
+# The factor that makes the argument of a sigmoid equal DROP where it has all but levelled off.
+FRONTS = {"tanh": 1.0, "sigmoid": 0.5, "erf": 1.5, "exp": 0.5}
 
 
 class Feature(NamedTuple):
@@ -49,8 +49,8 @@ def features_of(derivatives: TimeDerivatives, on_time_alone: dict[Value, Flags])
 
     for value, flags in on_time_alone.items():
         op, operands = value.op, value.operands
-        if op in _FRONTS and degree[operands[0]] and (op != "exp" or value in inside):
-            add(operands[0], do("multiply", operands[0], _FRONTS[op]), True, flags)
+        if op in FRONTS and degree[operands[0]] and (op != "exp" or value in inside):
+            add(operands[0], do("multiply", operands[0], FRONTS[op]), True, flags)
         if op in ("exp", "expm1"):
             add(operands[0], operands[0], False, flags)
         elif op == "power":
@@ -96,7 +96,7 @@ def _steep_region(search: Search, feature: Feature) -> Region:
             bounds = feature.height.over(numbers, ends, np.tile(row, count), None)
             lows, highs = bounds.reshape(2, count, len(row), -1)
             low[row, cell], high[row, cell] = lows.min(0), highs.max(0)
-            is_steep = ~(high[:, around].max(1) - low[:, around].min(1) <= _DROP)
+            is_steep = ~(high[:, around].max(1) - low[:, around].min(1) <= DROP)
     return Region(cuts, is_steep)
 
 
@@ -110,5 +110,5 @@ def _is_narrow(search: Search, feature: Feature, changes: Changes) -> Flags:
     heights: Floats = feature.height.at(numbers, probes.ravel(), rows, slots).reshape(probes.shape)
     middle, beside = heights[:, :1], heights[:, 1:]
     drops = abs(beside) - abs(middle) if feature.is_front else middle - beside
-    early, late = np.split(drops > _DROP, 2, axis=1)
+    early, late = np.split(drops > DROP, 2, axis=1)
     return np.logical_and(early.any(1), late.any(1))

@@ -16,6 +16,7 @@ from .._torch_internals import (
     sequence_number,
 )
 from .analysis import Traits
+from .called_fronts import PRODUCTS, FrontWatch
 from .watch import Function, Watch, tensors_in
 
 _DIVISIONS = frozenset({"div", "divide", "true_divide", "truediv", "itruediv"})
@@ -24,8 +25,8 @@ _POLYNOMIAL = frozenset(
     | {"setitem", "to", "type", "type_as", "float", "double", "cpu", "cuda", "detach", "data"}
     | {"add", "radd", "iadd", "sub", "subtract", "rsub", "isub", "neg", "negative", "sum", "mean"}
     | {"mul", "multiply", "rmul", "imul", "square", "addcmul", "lerp", "cumsum", "diff", "pad"}
-    | {"matmul", "rmatmul", "mm", "bmm", "mv", "dot", "addmm", "linear", "einsum", "cross"}
-    | {"conv1d", "conv2d", "conv3d", "fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", "real", "imag"}
+    | PRODUCTS
+    | {"cross", "fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", "real", "imag"}
     | {"dropout", "requires_grad"}
 )
 _SMOOTH_LAYERS = frozenset(
@@ -44,17 +45,20 @@ _NO_PLACES = np.zeros(0, np.int64)
 
 def survey(f: Callable[..., Any], arguments: list[Tensor]) -> tuple[Any, Traits, bool]:
     """f(*arguments), its traits, and whether it uses a tensor that needs a gradient."""
-    mode = _Survey(arguments)
-    value = mode.call(f, arguments)
+    mode, fronts = _Survey(arguments), FrontWatch()
+    with fronts.call():
+        value = mode.call(f, arguments)
     uses_learnt = mode.uses_learnt()
     if mode.is_opaque(value):
-        return value, Traits(True, False, True, True, True, _NO_PLACES), uses_learnt
+        return value, Traits(True, False, True, True, True, True, _NO_PLACES), uses_learnt
     reads_time = mode.reads_time or id(value) in mode.of_time
     # Kinks earn a looser gradient, so those on a branch that was not taken are not assumed.
     has_kinks = mode.has_kinks or bool(mode.calls[0])
     switches = bool(mode.calls[0]) or mode.may_branch_on_time
     narrow = mode.has_narrow_features or switches
-    return value, Traits(reads_time, False, has_kinks, switches, narrow, _NO_PLACES), uses_learnt
+    has_fronts = fronts.has_fronts or mode.may_branch_on_time
+    traits = Traits(reads_time, False, has_kinks, switches, narrow, has_fronts, _NO_PLACES)
+    return value, traits, uses_learnt
 
 
 class _Survey(Watch):
