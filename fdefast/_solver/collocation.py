@@ -14,7 +14,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from .._arguments import can_read, cast
@@ -60,11 +59,9 @@ def states_by_collocation(
         raise ValueError(f"method 'l1' takes orders up to 1, not {highest:.9g}: use 'trapezoid'")
     plan, recorder = Plan(problem, how, order is not None, highest), Recorder()
     varying = None if order is None else VariableOrder(plan, order)
-    orders = varying.at(np.full(2, plan.t0)) if varying else alpha
+    of_order = varying.needs_gradient() if varying else needs_gradient(alpha)
     way, of_f = _way_to_f(plan, native, recorder)
-    wanted = Wanted(
-        needs_gradient(problem.y0), needs_gradient(problem.dy0), needs_gradient(orders), of_f
-    )
+    wanted = Wanted(needs_gradient(problem.y0), needs_gradient(problem.dy0), of_order, of_f)
     with progress_bar(100, "%") if progress else contextlib.nullcontext() as report:
         if isinstance(way, Traits):
             with kept_in_memory():
