@@ -77,11 +77,11 @@ def test_networks_have_no_fronts():
         (lambda t, y: layer(y) + y.tanh(), True),
     ]:
         recorder = Recorder()
-        recorder.call(f, arguments)
+        recorder.call(f, [x.clone() for x in arguments])
         if recorder.needs_second_call():
             recorder.call(f, [x + 1 for x in arguments])
         assert traits(recorder.recorded(arguments[1]).program.graph).has_fronts == expected
-        assert survey(f, arguments)[1].has_fronts == expected
+        assert survey(f, list(arguments))[1].has_fronts == expected
 
 
 def decay(alpha, rate):
