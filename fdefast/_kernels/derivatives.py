@@ -73,7 +73,7 @@ def _gated_kinks(graph: Graph, forward: list[Value]) -> set[Value]:
     """The ReLUs, absolute values and two-way choices whose slopes may be gates.
 
     A gate passes gradients on the wrong side of its kink too, so no root or logarithm may follow.
-    And the gates of nested choices would multiply.
+    And the gates of nested choices on one margin, as in a maximum, would multiply.
     """
     singular: set[Value] = set()
     for value in reversed(forward):
@@ -85,7 +85,11 @@ def _gated_kinks(graph: Graph, forward: list[Value]) -> set[Value]:
             singular.add(value.operands[1])
     choices = {x for x in forward if x.op == "where"}
     nested = {
-        y for x in choices for branch in choices.intersection(x.operands) for y in (x, branch)
+        y
+        for x in choices
+        for branch in choices.intersection(x.operands)
+        if set(x.operands[0].operands) == set(branch.operands[0].operands)
+        for y in (x, branch)
     }
     bends = {x for x in graph.kinks if x.op in ("relu", "abs")}
     kinks = {x for x in graph.kinks if x.op in ("less", "less_equal")}

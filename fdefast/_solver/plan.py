@@ -110,14 +110,11 @@ class Plan:
             self.check_stages = fewer if how.is_checked else 0
             unseen = 0.99 * self.span * _WIDEST_UNSEEN_PULSE / _widest_gap(self.stages)
             longest = min(how.max_step, unseen)
-        share = self.tuning.checks.value_share
         self.arguments: dict[str, Any] = {
             "stages": self.stages,
             "nodes": node_table(self.stages),
             "check_stages": self.check_stages,
             "check_nodes": node_table(self.check_stages or 1),
-            "check_rtol": share * max(self.rtol, 1e-13),
-            "check_atol": share * self.atol,
             "tuning": _as_tensor(self.tuning.steps),
             "differential": variable or self.stages == 1,
             "variable": variable,
@@ -154,7 +151,10 @@ class Plan:
         # Above order 1 the history's terms grow and cancel, so it needs every digit.
         history_error = 1e-3 * self.rtol * strictness * tightening * (self.highest_order <= 1)
         digits = -math.log(min(max(history_error, 1e-16), 1e-6))
-        return {"eps": eps, "rtol": rtol, "atol": atol, "polish": polish, "digits": digits}
+        is_smooth = not has_kinks and strictness == tightening == 1
+        share = checks.value_share if is_smooth else checks.rough_share
+        whole = {"check_rtol": share * max(self.rtol, 1e-13), "check_atol": share * self.atol}
+        return {"eps": eps, "rtol": rtol, "atol": atol, "polish": polish, "digits": digits} | whole
 
     def stops(self, dtype: torch.dtype, *further: Times) -> dict[str, Any]:
         """Where steps must end, for an f that gets its times in that dtype."""
