@@ -156,7 +156,10 @@ struct Adjoint {
       for (size_t c = 0; transfer && c < count; ++c) {
         const double shift = std::abs(solution.shift_gradient(c));
         largest_shift[tile] = greater(largest_shift[tile], shift);
-        if (integrand) largest_scaled_shift = greater(largest_scaled_shift, shift * sizes[c]);
+        if (!integrand) continue;
+        // Where f is stiff the shift's gradient is tiny, and an error in J counts against J.
+        const double feedback = std::abs(solution.feedback[(solution.s - 1) * n + c]);
+        largest_scaled_shift = greater(largest_scaled_shift, greater(shift, feedback) * sizes[c]);
       }
     }
 

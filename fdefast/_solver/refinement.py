@@ -113,13 +113,14 @@ def checked_gradients(
 ) -> Gradients:
     """Gradients that are each within `share` of their largest entry, or within their floor."""
     plan, side, checks = launcher.plan, launcher.side, launcher.plan.tuning.checks
-    share *= checks.gradient_share
     resolved = _with_fronts_resolved(launcher, first)
     gradients = launcher.gradients(resolved, cotangent, side.probes_integrand)
+    is_network = sum([block.values.shape[1] for block in gradients.of_f]) >= _NETWORK
+    share *= checks.network_share if is_network else checks.gradient_share
     if not gradients.blocks or _errors(gradients, share, 0.0).worst <= 1:
         return gradients
     floor: Times | float = 0.0
-    if sum(block.values.shape[1] for block in gradients.of_f) >= _NETWORK:
+    if is_network:
         floor = share * checks.cancellation * _random_sizes(launcher, resolved, cotangent)
     before, expected, setbacks = math.inf, 0.0, 0
     for _ in range(_MOST_ROUNDS):
@@ -128,8 +129,12 @@ def checked_gradients(
         setbacks += stagnates
         # A gradient that is zero but for rounding differs from its check by its own size.
         if (stagnates and setbacks >= _PATIENCE) or errors.whole * share > _SHAPELESS:
-            floor = np.maximum(floor, _noise(launcher, first, gradients, cotangent, share))
-            errors = _errors(gradients, share, floor)
+            noise = _noise(launcher, first, gradients, cotangent, share)
+            errors = _errors(gradients, share, np.maximum(floor, noise))
+            if (
+                before == math.inf and not is_network
+            ):  # on long steps, noise may be more than need be
+                expected = math.inf
         if max(errors.worst, expected) <= 1:
             return gradients
         if math.isnan(errors.worst):
@@ -137,7 +142,7 @@ def checked_gradients(
         solution, before = gradients.solution, errors.worst
         # If the panels' own errors do not explain the whole, it has come from everywhere.
         pieces, expected = np.full(len(solution.mesh.panels), 2), 0.0
-        if errors.local.size and _EXPLAINED * errors.whole < errors.total:
+        if errors.worst > 1 and _EXPLAINED * errors.whole < errors.total:
             pieces = _pieces(errors, checks.most_pieces).clip(1 + stagnates)
             # At a kink the two solutions may agree by chance, and the error falls only as h.
             expected = errors.whole / checks.most_pieces * side.traits.has_kinks

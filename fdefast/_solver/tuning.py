@@ -28,7 +28,8 @@ class Checks(NamedTuple):
     kink_share: float = 0.2  # the same where f has kinks, whose errors do not cancel
     value_share: float = 1.0  # of the tolerance, by which the two solutions may differ
     rough_share: float = 0.5  # the same where kinks or rounding make their errors alike
-    gradient_share: float = 0.25  # the same for their gradients
+    gradient_share: float = 0.125  # the same for their gradients, which may agree by chance
+    network_share: float = 0.25  # and for those of a network, which has too many for that
     cancellation: float = 0.5  # in training, the least size of a gradient, over its random size
     dip_accuracy: float = 1e-3  # of a step's equations, relative to the current state
     most_pieces: int = 8  # into which one refinement cuts a rough step
