@@ -7,7 +7,7 @@ import torch
 
 from fdefast._info import describe
 
-# These run by default. The studies of learning and discovery take longer, and run by name.
+# These run by default. The studies of the solver, of learning and of discovery run by name.
 KERNELS = ["training_step", "history_step", "sampled_data", "quadrature", "special"]
 DEFAULTS = {
     "cpu": [*KERNELS, "accuracy", "other_shapes", "every_function", "start_up"],

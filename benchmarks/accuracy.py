@@ -14,7 +14,7 @@ from scipy.special import erfcx
 
 import fdefast
 
-from .harness import duration, print_table, seconds, verdict
+from .harness import duration, print_table, race, seconds, verdict
 from .training_step import WORKLOADS, extra_megabytes, training_step
 
 F64 = torch.float64
@@ -191,6 +191,24 @@ def default_call_table(device: str, names: list[str]) -> None:
     print_table("The default call, forward and backward", header, rows)
 
 
+def kink_table(device: str) -> None:
+    rows = []
+    for name, work in WORKLOADS.items():
+        if work.cpu_target is None:
+            continue
+        variants = [
+            work._replace(activations=(activation,) * len(work.activations))
+            for activation in (torch.nn.ReLU, torch.nn.Tanh)
+        ]
+        relu, tanh = race(
+            *(training_step(x, fdefast.solve, device) for x in variants), device=device
+        )
+        target = f"3x {verdict(relu <= 3 * tanh)}"
+        rows.append([name, duration(relu), duration(tanh), f"{relu / tanh:.1f}x", target])
+    header = ["workload", "ReLU", "tanh", "ratio", "target"]
+    print_table("The default call, by the network's activation", header, rows)
+
+
 def long_horizon_table(device: str) -> None:
     work = WORKLOADS["long"]
     short, long = (
@@ -209,5 +227,6 @@ def long_horizon_table(device: str) -> None:
 def run(device: str) -> None:
     accuracy_table(device)
     default_call_table(device, list(DEFAULT_CALL_TARGETS))
+    kink_table(device)
     long_horizon_table(device)
     draw({name: work_precision(problem, device) for name, problem in PROBLEMS.items()})

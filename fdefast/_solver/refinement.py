@@ -53,9 +53,8 @@ _UNKNOWN = np.zeros(0)
 def cut(mesh: Mesh, pieces: np.ndarray, graded_pieces: int) -> Mesh:
     """Each panel in that many even pieces. One that starts at a singularity is graded instead."""
     start, end, onset = mesh.panels.T[[Panel.START, Panel.END, Panel.ONSET]]
-    room = (end - start) / np.maximum(
-        2**-50 * end, 1e-280
-    )  # for pieces, above the rounding of time
+    # The number of pieces that stay above the rounding of time.
+    room = (end - start) / np.maximum(2**-50 * end, 1e-280)
     is_graded = (onset != Onset.SMOOTH) & (pieces > 1)
     # The solution is smoother by one order after a kink, and there may be very many.
     graded = np.where(onset == Onset.KINK, max(2, graded_pieces // 3), graded_pieces)
@@ -131,9 +130,8 @@ def checked_gradients(
         if (stagnates and setbacks >= _PATIENCE) or errors.whole * share > _SHAPELESS:
             noise = _noise(launcher, first, gradients, cotangent, share)
             errors = _errors(gradients, share, np.maximum(floor, noise))
-            if (
-                before == math.inf and not is_network
-            ):  # on long steps, noise may be more than need be
+            # On the first, long steps the noise may be more than need be, so refine once.
+            if before == math.inf and not is_network:
                 expected = math.inf
         if max(errors.worst, expected) <= 1:
             return gradients
@@ -164,8 +162,7 @@ def checked_gradients(
 def _with_fronts_resolved(launcher: Launcher, first: Solution) -> Solution:
     """A steep front in f that lies between two nodes is in neither solution's gradient."""
     plan, solution = launcher.plan, first
-    unresolved = getattr(launcher.side, "unresolved", lambda _: None)
-    while (flags := unresolved(solution)) is not None and flags.any():
+    while (flags := launcher.side.unresolved(solution)) is not None and flags.any():
         start, end = solution.mesh.panels[flags, : Panel.END + 1].T
         is_lost = end - start <= _FEWEST_ROUNDINGS * launcher.side.eps * end
         mesh = cut(solution.mesh, np.where(flags, plan.tuning.checks.most_pieces, 1), 2)
