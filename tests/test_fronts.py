@@ -39,6 +39,19 @@ def test_threshold_in_the_state(step, native):
     assert level.grad.item() == pytest.approx(-0.01, rel=0.1)
 
 
+@both_ways
+@pytest.mark.parametrize("shape", [(2, 1), (2,)])
+def test_threshold_in_a_weighted_sum(shape, native):
+    level, weights = learnt(0.7), torch.full(shape, 0.5, dtype=DOUBLE)
+
+    def f(t, y):
+        return (1 + 0.001 * torch.sigmoid(1e5 * (y @ weights - level))).view(-1, 1).expand_as(y)
+
+    y0 = torch.zeros(2, dtype=DOUBLE)
+    fdefast.solve(f, [0, 2.0], y0, 1.0, native=native, rtol=1e-3)[0, -1, 0].backward()
+    assert level.grad.item() == pytest.approx(-0.001, rel=0.01)
+
+
 def test_called_front_at_a_learnt_time():
     time, y0 = learnt(2.1), torch.ones(1, dtype=DOUBLE)
     y = fdefast.solve(

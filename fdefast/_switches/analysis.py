@@ -71,7 +71,7 @@ class Analysis:
     def _find_fronts(self, of_state: list[Value], listed: set[Value]) -> None:
         """Sets the sigmoids with their slots, and the ramps' arguments with slots and bounds."""
         graph, varies = self.graph, set(of_state)
-        mixed = _dependence(self.values, {x for x in of_state if x.matrix})
+        mixed = _dependence(self.values, {x for x in of_state if x.matrix and x.matrix.rows > 1})
         direct = {x: own for x in of_state if (own := self.on_state[x] & ~mixed[x]).any()}
         # An exponential makes a sigmoid only as in 1 / (1 + exp(-y)).
         below = set(graph.needed_for([x.operands[1] for x in of_state if x.op == "divide"]))

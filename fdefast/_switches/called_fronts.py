@@ -39,7 +39,7 @@ class FrontWatch(TorchFunctionMode):
         self._calls = self._rank = 0
         self._has_exp = False
         # Tensors are kept alive, so that their ids stay theirs.
-        self._mixed: dict[int, Tensor] = {}  # those that have come through a matrix product
+        self._mixed: dict[int, Tensor] = {}  # those that have come through a layer
         self._limited: dict[int, tuple[Tensor, list[Floats]]] = {}  # with the argument and bound
 
     @contextlib.contextmanager
@@ -68,9 +68,12 @@ class FrontWatch(TorchFunctionMode):
         if torch.compiler.is_compiling() or (function := describe(func)).kind is Kind.QUERY:
             return func(*args, **kwargs)
         name, tensors = function.name, tensors_in((*args[function.reads], *kwargs.values()))
-        if name in PRODUCTS or not self._mixed.keys().isdisjoint(map(id, tensors)):
+        is_mixed = not self._mixed.keys().isdisjoint(map(id, tensors))
+        if is_mixed or name in PRODUCTS:
             result = func(*args, **kwargs)
-            self._mixed |= {id(x): x for x in tensors_in(args[:1] if result is None else [result])}
+            if is_mixed or (result.dim() > 1 and result.shape[-1] > 1):
+                results = tensors_in(args[:1] if result is None else [result])
+                self._mixed |= {id(x): x for x in results}
             return result
         self.has_fronts |= self._has_exp and name in _QUOTIENTS  # as in 1 / (1 + exp(-y))
         limited = None

@@ -1,7 +1,7 @@
 """Steep fronts that a solution crosses between two nodes, so that no node sees their slope.
 
-A front is a sigmoid, or the ramp between two bounds on one argument. Those behind a matrix product
-are left out: they are a network's activations, which are many and broad.
+A front is a sigmoid, or the ramp between two bounds on one argument. Those behind a layer, that is
+a matrix product with several outputs, are left out: a network's activations are many and broad.
 """
 
 from typing import NamedTuple
