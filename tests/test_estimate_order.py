@@ -133,7 +133,9 @@ def test_chaos_gives_its_order():
         return torch.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z], 1)
 
     t = np.linspace(0, 10, 1001)
-    order = estimate_order(t, noisy(solution(lorenz, t, [-8, 7, 27], 0.995)[0]))
+    # It amplifies errors 60,000 times, so any typical trajectory must do as the data.
+    y = solution(lorenz, t, [-8, 7, 27], 0.995, method="local")[0]
+    order = estimate_order(t, noisy(y))
     assert order.identified and order.alpha == pytest.approx(0.995, abs=0.01)
 
 
