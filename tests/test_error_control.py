@@ -363,3 +363,17 @@ def test_a_saturating_rate_that_runs_dry_takes_few_steps(dtype, rtol):
 
     assert abs(solve(f, [0, 24], [100, 0], 1.0, dtype=dtype)[0, -1, 1]) < 70 * rtol
     assert last_path().steps < 300
+
+
+@both_ways
+@pytest.mark.parametrize("y0", [0.0, 0.03, 0.1, 0.2])
+def test_threshold_is_crossed_on_time_in_float32(y0, native):
+    """Just after the crossing the solution is so steep that it shows any error in that time."""
+    crossing, alpha = 0.0005, 0.37
+    level = y0 + (8 - 8 * y0) * response(torch.tensor(crossing, dtype=F64), alpha, 8).item()
+    t = torch.tensor([0, crossing * 1.01, crossing * 3], dtype=F64)
+    y = solve(
+        lambda t, y: 8 + 14 * (y > level) - 8 * y, t, torch.tensor([y0]), alpha, native=native
+    )
+    exact = y0 + (8 - 8 * y0) * response(t, alpha, 8) + 14 * response(t - crossing, alpha, 8)
+    assert (y[0, :, 0] - exact).abs().max() <= 1e-4 * exact.max()

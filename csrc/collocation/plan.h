@@ -34,7 +34,7 @@ struct Plan {
   double check_rtol, check_atol;  // of the whole
   double polish;      // how closely the equations are solved, relative to the current state
   double most_bytes;  // that may be kept for the adjoint
-  bool called, probes_outputs, allows_fronts;
+  bool called, probes_outputs, may_jump, allows_fronts;
   const double* times;  // (1 or batch, time_count), from the first
   const Stop* stops;    // in order, from the start to the end
   const double* alpha;  // (batch, width)
@@ -61,6 +61,7 @@ struct Plan {
         most_bytes(call.real("most_bytes")),
         called(call.integer("called")),
         probes_outputs(call.integer("probes_outputs")),
+        may_jump(call.integer("may_jump")),
         allows_fronts(call.integer("allows_fronts")),
         times(call.array<double>("times", time_rows * time_count)),
         stops(reinterpret_cast<const Stop*>(
@@ -100,7 +101,7 @@ struct Plan {
   }
 
   StageSolver::Settings settings(bool adjoint) const {
-    return {eps, called || steps, called, adjoint, adjoint || steps > 0};
+    return {eps, called || steps, called, adjoint, adjoint || steps > 0, may_jump && !adjoint};
   }
 
   // Calls body(row, rows, index, offset) for each output after the first that falls into the panel.

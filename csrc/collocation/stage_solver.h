@@ -28,6 +28,7 @@ class StageSolver {
     double eps;  // of f's arithmetic
     bool prefers_newton, rows_may_mix, adjoint;
     bool persists;  // there is no shorter step to fall back on
+    bool may_jump;  // f, with y
   };
 
   StageSolver(const Scheme& scheme, Columns columns, Settings settings)
@@ -321,11 +322,23 @@ class StageSolver {
   }
 
   void difference(const Equations& e, const double* shift, double* out) {
-    shifted_.resize(point.size());
-    for (size_t i = 0; i < point.size(); ++i) shifted_[i] = point[i] + shift[i];
-    e.f(shifted_.data(), out);
+    auto towards = [&](double sign, double* result) {
+      shifted_.resize(point.size());
+      for (size_t i = 0; i < point.size(); ++i) shifted_[i] = point[i] + sign * shift[i];
+      e.f(shifted_.data(), result);
+      for (size_t i = 0; i < point.size(); ++i) result[i] = sign * (result[i] - value[i]);
+    };
+    towards(1, out);
+    // Across a jump the slope would be so large that any iterate passed for converged.
+    if (settings_.may_jump) {
+      Vector behind(point.size());
+      towards(-1, behind.data());
+      for (size_t i = 0; i < point.size(); ++i) {
+        if (std::abs(behind[i]) < std::abs(out[i])) out[i] = behind[i];
+      }
+    }
     for (size_t i = 0; i < point.size(); ++i) {
-      out[i] = std::isfinite(out[i]) ? out[i] - value[i] : 0;  // the shift may leave f's domain
+      if (!std::isfinite(out[i])) out[i] = 0;  // the shift may leave f's domain
     }
   }
 

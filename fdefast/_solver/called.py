@@ -82,6 +82,7 @@ class CalledSide(Caller):
         self._weights = weights.numpy()
         self.arguments |= plan.stops(y0.dtype) | {"weights": weights}
         self.arguments["probes_outputs"] = traits.reads_time or traits.has_narrow_features
+        self.arguments["may_jump"] = traits.has_state_switches
         self._autocast = (
             y0.device.type,
             torch.get_autocast_dtype(y0.device.type),
@@ -92,6 +93,7 @@ class CalledSide(Caller):
             traits.has_kinks and not traits.has_narrow_features and plan.check_stages > 0
         )
         self.probes_integrand = traits.reads_time or traits.has_narrow_features
+        self.arguments["may_jump"] = traits.has_state_switches
         self._start = y0.detach().clone(memory_format=torch.contiguous_format)
         self._jump: float | None = None
         self._solution: Solution  # whose adjoint is under way

@@ -68,6 +68,7 @@ class CompiledSide:
         self.arguments: dict[str, Any] = {
             "called": False,
             "probes_outputs": traits.reads_time or traits.has_narrow_features,
+            "may_jump": traits.has_state_switches,
             "inputs": self._inputs,
             **self._forward.arguments(self._pool),
             **plan.stops(dtype, *([self._switch_stops()] if finds_switches else [])),

@@ -126,6 +126,7 @@ class Plan:
             "time_count": offsets.shape[1],
             "steps": steps,
             "allows_fronts": False,
+            "may_jump": False,
             "t0": self.t0,
             "max_step": longest,
             "most_bytes": memory_of(torch.device("cpu")) / 4,

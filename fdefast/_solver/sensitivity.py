@@ -228,6 +228,7 @@ class Sensitivity:
         graph, plan = at.executable.graph, self._plans[0]
         found = traits(graph)
         arguments["probes_outputs"] = found.reads_time or found.has_narrow_features
+        arguments["may_jump"] = found.has_state_switches
         if found.has_time_switches:
             switches = find_switches(
                 graph, 1, pool, plan.t0, plan.t0 + plan.span, plan.knots, self._inputs
