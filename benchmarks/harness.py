@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+clock = time.perf_counter
+
 
 def seconds(work: Callable[[], object], device: str = "cpu", budget: float = 1.0) -> float:
     """The median time of `work`, after a warm-up call, over about `budget` seconds."""
 
     def once() -> float:
-        start = time.perf_counter()
+        start = clock()
         work()
         if device == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return clock() - start
 
     first = once()
     times = [first if first > 3 else once()]  # a warm-up changes nothing in a call that long
@@ -26,8 +28,8 @@ def seconds(work: Callable[[], object], device: str = "cpu", budget: float = 1.0
 
 def race(*works: Callable[[], object], device: str = "cpu", budget: float = 3.0) -> list[float]:
     """The median time of each, taken in turns, so that a drift in the machine's speed hits all."""
-    rounds, start = [], time.perf_counter()
-    while not rounds or time.perf_counter() - start < budget:
+    rounds, start = [], clock()
+    while not rounds or clock() - start < budget:
         rounds.append([seconds(work, device, 0.05) for work in works])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
