@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._arguments import as_tensor, can_read, cast, extremes, plain, real_tensor
+from .._arguments import as_tensor, broadcasts, can_read, cast, extremes, plain, real_tensor
 from .._torch_internals import outside_torch_func
 
 Times = NDArray[np.float64]
@@ -55,7 +55,7 @@ def make_problem(
 ) -> Problem:
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}")
-    state = real_tensor("y0", y0)
+    state = _state(y0)
     if dtype is None:
         typed = hasattr(y0, "dtype") and state.is_floating_point()
         dtype = state.dtype if typed else torch.get_default_dtype()
@@ -80,6 +80,18 @@ def make_problem(
         samples = _samples(u, state, times.shape[1])
     slope = _slope(dy0, state, order, highest)
     return Problem(f, times, time_eps, unevenness, state, slope, order, samples, dtype)
+
+
+def _state(y0: Any) -> torch.Tensor:
+    try:
+        return real_tensor("y0", y0)
+    except TypeError as error:
+        if isinstance(y0, list | tuple) and any(isinstance(x, torch.Tensor) for x in y0):
+            raise TypeError(
+                "y0 holds tensors that do not make one array: join them with torch.stack, or "
+                "pass a tuple or dict of tensors that share the batch axis"
+            ) from error
+        raise
 
 
 def _times(t: Any, batch: int) -> tuple[float, Times, float]:
@@ -141,11 +153,6 @@ def _checked_times(data: bytes, dtype: np.dtype[Any], count: int) -> tuple[Times
 _remembered_times = functools.lru_cache(maxsize=16)(_checked_times)
 
 
-def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
-
-
 def _order(alpha: Any, y0: torch.Tensor) -> tuple[torch.Tensor, float]:
     """The order as a tensor on y0's device, and its largest value."""
     if isinstance(alpha, float | int):
@@ -157,7 +164,7 @@ def _order(alpha: Any, y0: torch.Tensor) -> tuple[torch.Tensor, float]:
         order = real_tensor("alpha", alpha)
         if order.numel() == 1 and order.ndim:
             order = order.reshape(())
-        if not _broadcasts(order.shape, y0.shape):
+        if not broadcasts(order.shape, y0.shape):
             raise ValueError(
                 f"alpha must be one number or broadcast to y0's shape {tuple(y0.shape)}, "
                 f"not shape {tuple(order.shape)}"
@@ -178,7 +185,7 @@ def _slope(dy0: Any, y0: torch.Tensor, alpha: torch.Tensor, highest: float) -> t
             )
         return None
     slope = real_tensor("dy0", dy0).to(y0)
-    if not _broadcasts(slope.shape, y0.shape):
+    if not broadcasts(slope.shape, y0.shape):
         raise ValueError(
             f"dy0 must broadcast to y0's shape {tuple(y0.shape)}, not shape {tuple(slope.shape)}"
         )

@@ -12,6 +12,7 @@ from .fixed_step import STAGES, states_on_grid
 from .grid import make_steps, states_at_times
 from .plan import IMPLICIT_STAGES, make_control
 from .problem import make_problem
+from .structure import is_structured, packed_arguments
 
 _ADAPTIVE = ("adaptive", "local")
 METHODS = (*_ADAPTIVE, *STAGES, *IMPLICIT_STAGES)
@@ -19,7 +20,7 @@ METHODS = (*_ADAPTIVE, *STAGES, *IMPLICIT_STAGES)
 
 @outside_torch_compile
 def solve(
-    f: Callable[..., torch.Tensor],
+    f: Callable[..., Any],
     t: Any,
     y0: Any,
     alpha: Any,
@@ -35,7 +36,7 @@ def solve(
     dtype: torch.dtype | None = None,
     native: bool | None = None,
     progress: bool = False,
-) -> torch.Tensor:
+) -> Any:
     """Solve the Caputo problem D^alpha y = f(t, y) with y(t[0]) = y0.
 
     Args:
@@ -44,6 +45,9 @@ def solve(
             each.
         t: Increasing output times, even or not: (times,), or (batch, times) from one start.
         y0: (batch, ...); a 1-D `y0` is a batch of one. It sets the device and the default dtype.
+            Or a tuple or dict of tensors that share the batch axis. Then `f` gets and returns the
+            same structure, as does `solve`, and `alpha` and `dy0` may be given in it. `t` is
+            shaped for the members if they have equally many axes, and is (batch, 1) otherwise.
         alpha: The order, in (0, 2]: a number, or a tensor that broadcasts to `y0`. Or a callable,
             elementwise in `t`, with values in (0, 1].
         h: A fixed step. Outputs between steps are interpolated linearly. A fixed-step method
@@ -79,6 +83,9 @@ def solve(
     method = _method(method, h is not None, order is not None, control)
     if native not in (None, True, False):
         raise TypeError(f"native must be None, True or False, not {native!r}")
+    layout = None
+    if is_structured(y0):
+        layout, f, y0, alpha, dy0 = packed_arguments(f, y0, alpha, dy0, dtype)
     problem = make_problem(f, t, y0, alpha if order is None else 1.0, u, dy0, dtype)
     step = None if h is None else positive_number("h", h)
     if method in STAGES:
@@ -90,7 +97,8 @@ def solve(
     else:
         wanted = make_control(problem, **control, is_checked=method == "adaptive")
         states = states_by_collocation(problem, order, wanted, native, progress)
-    return cast(states, problem.dtype)
+    states = cast(states, problem.dtype)
+    return states if layout is None else layout.unpack(states)
 
 
 def _method(method: object, has_h: bool, varies: bool, control: dict[str, Any]) -> str:
