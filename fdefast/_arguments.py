@@ -56,6 +56,12 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)  # several times faster than `to`
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What autocast lowers float32 to, if it is on."""
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """`tensor.to`, but a lone constant is filled in, since a copy would wait for the GPU."""
     if tensor.is_cpu and device.type != "cpu" and tensor.numel() == 1 and not tensor.requires_grad:

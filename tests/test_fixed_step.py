@@ -487,8 +487,8 @@ def test_autocast_lowers_f_but_not_the_history(device):
     torch.nn.init.zeros_(layer.weight)
     torch.nn.init.ones_(layer.bias)
     with torch.autocast(device.type, torch.bfloat16):
-        y = solve(lambda t, y: layer(y), [0, 1], torch.zeros(1, device=device), 0.5, 1e-3)
-    assert "autocast" in fdefast.last_path().reason
+        y0 = torch.zeros(1, device=device)
+        y = solve(lambda t, y: layer(y), [0, 1], y0, 0.5, 1e-3, native=False)
     assert y[0, -1].item() == pytest.approx(1 / math.gamma(1.5), abs=1e-6)
 
 

@@ -2,12 +2,14 @@
 
 They are the first two of a solve or, in a training loop, the first of this solve and of the last.
 An f that is new is also searched for Python state that would make later calls differ.
+
+Under autocast the evaluations are lowered as usual, but the program is that of f in float32.
 """
 
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +28,7 @@ _CHANGES = (
     "(TorchScript, torch.compile, torch.func, or torch.Tensor(...) in place of torch.tensor(...))"
 )
 _ROUNDS = "it computes in integers or in float32, and could not be rounded as torch would round it"
+_NEEDS_AUTOCAST = "autocast is on, and it does not work alike without it"
 _SCRIPTS = (torch.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
 
 
@@ -59,8 +62,9 @@ class Recorder:
         self._witness: _Witness | None = None
         self._traces: list[tuple[Trace, Signature]] = []
         self._arrays: list[tuple[torch.Tensor, torch.Tensor]] = []  # and their first values
+        self._f: Callable[..., Any]
         self._code: object = None
-        self._arguments: list[torch.Tensor] = []  # for `confirm`
+        self._arguments: list[torch.Tensor] = []  # for `confirm` and `_without_autocast`
         self._counts = self._needs_confirming = False
 
     def call(self, f: Callable[..., object], arguments: list[torch.Tensor]) -> object:
@@ -69,9 +73,10 @@ class Recorder:
             return f(*arguments)
         if not self._traces:
             self._code = code_of(f)
-            if (witness := getattr(_last, "witness", None)) and witness.counts:
+            self._f, trace = f, Trace(arguments)
+            if trace.lowered or ((witness := getattr(_last, "witness", None)) and witness.counts):
                 self._arguments = [x.detach() for x in arguments]
-            return self._traced(Trace(arguments), f, arguments)
+            return self._traced(trace, f, arguments)
         trace, key = WaryTrace(arguments), (self._code, self._traces[0][1])
         if isinstance(f, _SCRIPTS):  # it may have returned y itself, so far
             trace.refusal = _CHANGES
@@ -141,6 +146,10 @@ class Recorder:
         # Constants that f makes itself cannot be compared with those of an earlier solve.
         if all(id(tensor) in trace.captured for tensor in trace.constants):
             _last.witness = self._witness
+        if trace.has_lowered_constants():
+            if not (exact := self._without_autocast(trace, signature, like.device)):
+                return _NEEDS_AUTOCAST
+            trace = exact
         dtype, device = like.dtype, like.device
         tensors = [
             x if x.dtype is dtype and x.device == device else x.to(like) for x in trace.constants
@@ -154,6 +163,23 @@ class Recorder:
         for index in only_compared:
             tensors[index] = tensors[index].detach()
         return Recorded(program, tuple(tensors), tuple(trace.numbers), originals)
+
+    def _without_autocast(
+        self, lowered: Trace, signature: Signature, device: torch.device
+    ) -> Trace | None:
+        """One more call, for constants with all their digits. None if it does something else."""
+        arguments = [x.detach() for x in self._arguments]
+        trace = Trace(arguments)
+        try:
+            with torch.autocast(device.type, enabled=False), kept_in_memory(), trace:
+                result = self._f(*arguments)
+            arguments.clear()
+            trace.note_result(result)
+            again = trace.signature()
+        except (RuntimeError, Unsupported):  # as from a product of float32 and bfloat16
+            return None
+        outlines = [([call[0] for call in x.calls], x.constants) for x in (signature, again)]
+        return trace if outlines[0] == outlines[1] and trace.numbers == lowered.numbers else None
 
     def confirm(self, f: Callable[..., object]) -> None:
         """After a compiled solve: raises if one more call of f is not what was compiled.

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .._arguments import autocast_dtype
 from .._torch_internals import use_count, version_of
 from .kinds import Kind, kind_of, name_of
 
@@ -50,6 +51,8 @@ class Trace(TorchFunctionMode):
         self._shapes = tuple([argument.shape for argument in arguments])
         self._dtype, self._device = arguments[1].dtype, arguments[1].device
         self._is_cpu = arguments[1].is_cpu
+        # What autocast has lowered is noted as float32, which is how the compiled loop runs it.
+        self.lowered = autocast_dtype(self._device)
         self._grad_enabled = torch.is_grad_enabled()
         self._tracked = list(arguments)  # kept alive, so that their ids stay theirs
         self._names = {id(x): (TRACKED, index) for index, x in enumerate(arguments)}
@@ -78,6 +81,10 @@ class Trace(TorchFunctionMode):
 
     def note_result(self, result: torch.Tensor) -> None:
         self._result: Any = self._names.get(id(result)) or self._constant(result)
+
+    def has_lowered_constants(self) -> bool:
+        """Whether autocast may have rounded what torch works out for the program."""
+        return bool(self.lowered) and any(x.dtype is self.lowered for x in self._made.values())
 
     def signature(self) -> Signature:
         """Ends the trace. Of the tensors in it, the caller may hold the result alone, once.
@@ -135,7 +142,9 @@ class Trace(TorchFunctionMode):
                 self.refusal = (
                     f"it reads a value that depends on t, y or u, with {name_of(call[0])}"
                 )
-            elif (dtype := tensor.dtype) is not self._dtype and dtype not in _OTHER_DTYPES:
+                continue
+            dtype = torch.float32 if tensor.dtype is self.lowered else tensor.dtype
+            if dtype is not self._dtype and dtype not in _OTHER_DTYPES:
                 self.refusal = f"{name_of(call[0])} gives {dtype}, not the state's dtype"
             elif tensor.device != self._device:
                 self.refusal = f"{name_of(call[0])} leaves the state's device"

@@ -64,6 +64,7 @@ def states_by_collocation(
     wanted = Wanted(needs_gradient(problem.y0), needs_gradient(problem.dy0), of_order, of_f)
     with progress_bar(100, "%") if progress else contextlib.nullcontext() as report:
         if isinstance(way, Traits):
+            plan = plan.for_called_f()
             with kept_in_memory():
                 states = _solve(plan, CalledSide(plan, way), alpha, varying, wanted, report)
         else:
@@ -96,8 +97,6 @@ def _way_to_f(
     y0 = plan.problem.y0
     if native is False:
         refusal = "native=False"
-    elif torch.is_autocast_enabled(y0.device.type):
-        refusal = "autocast is on"
     else:
         recorded, value = record(plan, recorder)
         if isinstance(recorded, str):

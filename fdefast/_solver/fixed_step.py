@@ -96,8 +96,6 @@ class _Run:
             self._stepper, self.refusal = TorchStepper, f"this build has no kernels for {device}"
         elif native is False:
             self.refusal = "native=False"
-        elif torch.is_autocast_enabled(device.type):
-            self.refusal = "autocast is on"
         else:
             with kept_in_memory():
                 self.refusal = self._record(forced=bool(native))

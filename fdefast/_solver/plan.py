@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._arguments import positive_number, real_tensor
+from .._arguments import autocast_dtype, positive_number, real_tensor
 from .._kernels.collocation import Outcome, node_table, nodes
 from .._kernels.scheme import Steps
 from . import stops, tuning
@@ -32,13 +32,17 @@ class Control(NamedTuple):
     breakpoints: Times
     max_step: float
     is_checked: bool  # by a second solve
+    asked_rtol: float | None  # None leaves it to the rounding of f
+
+    def for_called_f(self, problem: Problem) -> "Control":
+        """Autocast lowers a called f, but not a compiled one."""
+        eps = _called_rounding(problem)
+        return self._replace(rtol=_relative(problem, self.asked_rtol, self.atol, eps))
 
 
-def rounding(problem: Problem) -> float:
-    """The relative rounding of f's values."""
-    device = problem.y0.device.type
-    narrowed = problem.dtype is torch.float32 and torch.is_autocast_enabled(device)
-    return torch.finfo(torch.get_autocast_dtype(device) if narrowed else problem.dtype).eps
+def _called_rounding(problem: Problem) -> float:
+    lowered = problem.dtype is torch.float32 and autocast_dtype(problem.y0.device)
+    return torch.finfo(lowered or problem.dtype).eps
 
 
 def or_wider(dtype: torch.dtype) -> str:
@@ -52,21 +56,9 @@ def make_control(
         is_zero = isinstance(value, int | float) and value == 0
         return 0.0 if is_zero else positive_number(name, value)
 
-    eps = rounding(problem)
     absolute = 0.0 if atol is None else tolerance("atol", atol)
-    if rtol is None:
-        relative = 1e-8 if problem.dtype is torch.float64 else max(1e-4, 8 * eps)
-    else:
-        relative = tolerance("rtol", rtol)
-    if relative >= 1:
-        raise ValueError(f"rtol must be below 1, not {relative}")
-    least = max(8 * eps, 1e-13)
-    if relative < least and not absolute:
-        raise SolverError(
-            f"rtol = {relative:.3g} cannot be met at the precision of f, whose rounding allows "
-            f"{least:.2g}. Raise rtol{or_wider(problem.dtype)}.",
-            float(problem.times[0, 0]),
-        )
+    asked = None if rtol is None else tolerance("rtol", rtol)
+    relative = _relative(problem, asked, absolute, torch.finfo(problem.dtype).eps)
     jumps = np.zeros(0)
     if breakpoints is not None:
         jumps = real_tensor("breakpoints", breakpoints).double().numpy(force=True).ravel()
@@ -75,7 +67,23 @@ def make_control(
     cap = math.inf if max_step in (None, math.inf) else positive_number("max_step", max_step)
     if (problem.times.max() - problem.times[0, 0]) / cap > _MOST_PANELS:
         raise ValueError(f"max_step, {cap:.3g}, makes more than {_MOST_PANELS:,} steps: raise it")
-    return Control(relative, absolute, jumps, cap, is_checked)
+    return Control(relative, absolute, jumps, cap, is_checked, asked)
+
+
+def _relative(problem: Problem, rtol: float | None, atol: float, eps: float) -> float:
+    """The relative tolerance for an f that rounds by `eps`."""
+    if rtol is None:
+        return 1e-8 if problem.dtype is torch.float64 else max(1e-4, 8 * eps)
+    if rtol >= 1:
+        raise ValueError(f"rtol must be below 1, not {rtol}")
+    least = max(8 * eps, 1e-13)
+    if rtol < least and not atol:
+        raise SolverError(
+            f"rtol = {rtol:.3g} cannot be met at the precision of f, whose rounding allows "
+            f"{least:.2g}. Raise rtol{or_wider(problem.dtype)}.",
+            float(problem.times[0, 0]),
+        )
+    return rtol
 
 
 @functools.cache
@@ -92,12 +100,17 @@ class Plan:
     """`arguments` is what the kernels' Plan reads, but for the orders and what depends on f."""
 
     def __init__(
-        self, problem: Problem, how: Control | Steps, variable: bool, highest_order: float
+        self,
+        problem: Problem,
+        how: Control | Steps,
+        variable: bool,
+        highest_order: float,
+        eps: float | None = None,
     ) -> None:
         self.problem, self.how, self.tuning = problem, how, tuning.TUNING
         self.t0 = problem.times.item(0)
         offsets = problem.times - self.t0
-        self.span, self.eps = max(offsets[:, -1].tolist()), rounding(problem)
+        self.span, self.eps = max(offsets[:, -1].tolist()), eps or torch.finfo(problem.dtype).eps
         self.knots, self.samples = _on_shared_knots(offsets, problem.samples)
         self.highest_order, self.check_stages = highest_order, 0
         if isinstance(how, Steps):
@@ -134,6 +147,14 @@ class Plan:
             "knot_count": len(self.knots),
             "input_rows": 0 if self.samples is None else len(self.samples),
         }
+
+    def for_called_f(self) -> "Plan":
+        problem, how = self.problem, self.how
+        eps = _called_rounding(problem)
+        if eps == self.eps:
+            return self
+        how = how.for_called_f(problem) if isinstance(how, Control) else how
+        return Plan(problem, how, self.arguments["variable"], self.highest_order, eps)
 
     def accuracy(
         self, eps: float, has_kinks: bool, strictness: float = 1, tightening: float = 1

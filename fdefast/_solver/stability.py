@@ -199,7 +199,9 @@ class _Check:
         centre = self._f(y, forcing[:, 0].expand(len(y), -1), 0)
 
         def f(_: Tensor, v: Tensor, forcing: Tensor) -> Tensor:
-            return self._f(y + v, forcing, 0) - centre
+            # The compiled loop must work out both terms, since under autocast it rounds otherwise.
+            at_y = self._f(y + 0 * v, forcing, 0) if self._compiled else centre
+            return self._f(y + v, forcing, 0) - at_y
 
         slope = None if self._problem.dy0 is None else torch.zeros_like(y)
         problem = self._problem._replace(f=f, y0=disturbance.contiguous(), dy0=slope)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .. import _switches
+from .._arguments import autocast_dtype
 from .._kernels.collocation import Arrays, Points
 from .autograd_graphs import Graphs, traced
 from .errors import changed_function_error, moving_jump_error
@@ -42,6 +43,9 @@ class VariableOrder:
         return self._as_f(*self._arguments(times))
 
     def _as_f(self, column: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        if autocast_dtype(column.device):  # it would round the order beyond the tolerance
+            with torch.autocast(column.device.type, enabled=False):
+                return self._as_f(column, _)
         value = self._function(column)
         if not isinstance(value, torch.Tensor | float | int):
             raise TypeError(f"alpha must return a tensor, not {type(value).__name__}")
