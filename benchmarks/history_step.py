@@ -2,7 +2,7 @@
 
 import torch
 
-from fdefast._kernels.scheme import Steps
+from fdefast._kernels.scheme import Modes, Steps
 from fdefast._kernels.stepper import Stepper
 
 from .harness import duration, print_table, seconds, verdict
@@ -22,11 +22,11 @@ def bytes_per_step(modes: int, item: int) -> float:
 def measure(device: str, dtype: torch.dtype, columns: int, steps: int) -> list[str]:
     x = torch.randn(1, columns, dtype=dtype, device=device)
     alpha = torch.tensor(0.8, device=device)
-    stepper = Stepper(Steps(0.0, 0.01, steps, 1), x, None, alpha)
-    modes = stepper._shared.arguments["rates"].size // 2
+    scheme = Modes(Steps(0.0, 0.01, steps, 1), alpha)
+    modes = len(scheme.arguments(x)["rates"]) // 2
 
     def ours() -> None:
-        stepper = Stepper(Steps(0.0, 0.01, steps, 1), x, None, alpha)
+        stepper = Stepper(scheme, x, None)
         for _ in range(steps):
             stepper.advance(x)
 

@@ -112,7 +112,7 @@ def test_a_planted_fault_is_caught(tmp_path, cache, sanitizer, file, right, wron
     text = (csrc / file).read_text()
     assert text.count(right) == 1
     (csrc / file).write_text(text.replace(right, wrong))
-    faulty = emulator.build(sanitizer, cache, csrc, ["history_tables", "fixed_step_loop"])
+    faulty = emulator.build(sanitizer, cache, csrc, ["history_tables", "modes_loop"])
     with pytest.raises(emulator.SanitizerReport, match=report):
         assert_agrees_with_the_cpu(solve_of((3, 37, 3), 1, native=True), faulty)
 

@@ -15,7 +15,7 @@ import fdefast
 from fdefast import solve
 from fdefast._kernels import native as kernels
 from fdefast._kernels import program
-from fdefast._solver import fixed_step
+from fdefast._solver import explicit
 
 paths = pytest.mark.parametrize("native", [True, False])
 methods = pytest.mark.parametrize("method", ["pece", "euler"])
@@ -118,7 +118,7 @@ def test_every_instruction_set_agrees_with_plain_torch(monkeypatch, isa, dtype, 
         net, y0 = mlp(*widths), torch.randn(batch, widths[0], dtype=F64)
         options = {"tensors": list(net.parameters()), "steps": 37, "method": method}
         with monkeypatch.context() as patch:
-            patch.setattr(fixed_step, "has_kernels", lambda device: False)
+            patch.setattr(explicit, "has_kernels", lambda device: False)
             expected = solved(lambda t, y, net=net: net(y) * t.cos(), y0, **options)
         net.to(dtype)
         for native in (True, False):
@@ -350,7 +350,7 @@ def test_a_loss_that_f_collects_gets_its_gradient(monkeypatch):
         ]
 
     actual = gradients()
-    monkeypatch.setattr(fixed_step, "has_kernels", lambda device: False)
+    monkeypatch.setattr(explicit, "has_kernels", lambda device: False)
     assert_all_close(actual, gradients())
 
 

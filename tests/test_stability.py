@@ -10,7 +10,7 @@ import torch
 from problems import F64, assert_all_close, learnt, mlp
 
 from fdefast import SolverError, last_path, solve
-from fdefast._solver import fixed_step
+from fdefast._solver import explicit, fixed_step
 from fdefast.compat import FDEint
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed fdefast is tested
@@ -23,7 +23,7 @@ methods = pytest.mark.parametrize("method", ["pece", "euler"])
 @pytest.fixture(params=["compiled", "called", "plain torch"])
 def native(request, monkeypatch):
     if request.param == "plain torch":
-        monkeypatch.setattr(fixed_step, "has_kernels", lambda device: False)
+        monkeypatch.setattr(explicit, "has_kernels", lambda device: False)
     return None if request.param == "compiled" else False
 
 
@@ -182,7 +182,7 @@ def test_a_second_solve_leaves_the_result_and_its_gradient_alone(monkeypatch, na
 
 
 def test_the_second_solves_of_a_compiled_f_are_compiled(monkeypatch):
-    monkeypatch.setattr(fixed_step, "Stepper", None)
+    monkeypatch.setattr(explicit, "Stepper", None)
     with pytest.raises(SolverError, match="unstable"):
         solve(rotation, [0, 50], [1.0, 0.0], 1.0, 0.0006, method="euler")
 
@@ -195,6 +195,6 @@ def test_the_kernels_measure_growth_as_plain_torch_does(monkeypatch, device, met
     y0 = torch.randn(19, 3, dtype=F64, device=device)
     for native in (True, False, None):
         if native is None:
-            monkeypatch.setattr(fixed_step, "has_kernels", lambda device: False)
+            monkeypatch.setattr(explicit, "has_kernels", lambda device: False)
         solve(lambda t, y: net(y), [0, steps], y0, 0.7, 1.0, method=method, native=native)
     assert_all_close(seen[:2], [seen[2]] * 2)

@@ -1,4 +1,4 @@
-// The explicit fixed-step schemes and their exact adjoints, one pack of columns at a time.
+// "euler" and "pece" with their history as modes, and their exact adjoints, one pack at a time.
 //
 // Both solve y(t) = y0 + t dy0 + I^a f. With Stages = 1 it is the product rectangle rule ("euler").
 // With Stages = 2 that is the predictor, and the product trapezoid rule corrects it ("pece":
@@ -6,7 +6,9 @@
 // Every Stages-th point is a state of the solution.
 #pragma once
 
+#include "core/gauge.h"
 #include "core/history.h"
+#include "core/schedule.h"
 
 namespace fdefast {
 
@@ -29,6 +31,9 @@ class SchemeMemory {
     rows_ = reinterpret_cast<T*>(group + WideRows * kGroup) + lane;
   }
 
+  FDE_DEVICE Pack<T> get(int row) const { return load(rows_ + row * kGroup); }
+  FDE_DEVICE void set(int row, Pack<T> value) const { store(rows_ + row * kGroup, value); }
+
  protected:
   static constexpr int kGroup = Sum::kGroup;
   static constexpr int kGroupBytes = kGroup * (WideRows * sizeof(double) + Rows * sizeof(T));
@@ -39,8 +44,6 @@ class SchemeMemory {
     for (int row = 0; row < Rows; ++row) set(row, Pack<T>{});
     for (int row = 0; row < WideRows; ++row) clear_totals<T>(wide(row));
   }
-  FDE_DEVICE Pack<T> get(int row) const { return load(rows_ + row * kGroup); }
-  FDE_DEVICE void set(int row, Pack<T> value) const { store(rows_ + row * kGroup, value); }
   FDE_DEVICE double* wide(int row) const { return wide_ + row * kGroup; }
 
   Sum sum_;
@@ -50,12 +53,16 @@ class SchemeMemory {
   T* rows_;
 };
 
+struct ModesRow {
+  int64_t evaluation, steps;
+};
+
 template <class T, int Stages>
-class Scheme : public SchemeMemory<T, Stages, false, 9, 0> {
-  using Memory = SchemeMemory<T, Stages, false, 9, 0>;
+class Scheme : public SchemeMemory<T, Stages, false, kGaugeRows + 2, 0> {
+  using Memory = SchemeMemory<T, Stages, false, kGaugeRows + 2, 0>;
   using Memory::get, Memory::set, Memory::sum_;
   using V = Pack<T>;
-  enum Row { kStart, kEarlyPeak, kPeak, kVariation, kLastError, kDrift, kDefect, kGuess, kCarried };
+  enum Row { kDrift = kGaugeRows, kCarried };
 
  public:
   using Memory::Memory;
@@ -64,59 +71,37 @@ class Scheme : public SchemeMemory<T, Stages, false, 9, 0> {
   template <class F>
   FDE_DEVICE void start(V y0, V drift, F order_of) const {
     this->clear(order_of);
-    set(kStart, y0);
+    Gauge<T, Memory>::start(*this, y0);
     set(kDrift, drift);
     set(kCarried, y0);
-    set(kEarlyPeak, math::abs(y0));
-    set(kPeak, math::abs(y0));
   }
 
-  FDE_DEVICE V advance(int64_t evaluation, int64_t steps, V f) const {
-    const int64_t n = uint64_t(evaluation) / Stages;
-    const bool is_last = n + 1 == steps;
-    // Every row is read before any is written, so that on the GPU the loads overlap.
-    const V carried = get(kCarried), peak = get(kPeak);
-    if (Stages == 2 && (evaluation & 1)) {
+  FDE_DEVICE V advance(ModesRow row, V f) const {
+    const int64_t n = uint64_t(row.evaluation) / Stages;
+    const V carried = get(kCarried);
+    const Gauge<T, Memory> gauge(*this, n, row.steps);
+    if (Stages == 2 && (row.evaluation & 1)) {
       const V correction = sum_.newest(kTrapezoid) * f, y = carried + correction;
-      if (n + 2 == steps) set(kLastError, y - get(kGuess));
-      if (is_last) {
-        const V change = y - get(kGuess) - get(kLastError), defect = math::abs(get(kDefect));
-        set(kLastError, select(defect > math::abs(change), defect, change));  // NaN gets through
-      }
+      gauge.corrector(y);
       set(kCarried, correction);
-      note_peak(peak, n, steps, y);
       return y;
     }
     const V base = get(kStart) + T(n + 1) * get(kDrift);
-    const V old_defect = get(kDefect), variation = get(kVariation);
-    V sums[Stages], defect;
+    V sums[Stages];
     sum_.push(n, f, sums);
     const V y = base + sums[0];
     if constexpr (Stages == 2) {
-      defect = n == 0 ? V{} : sum_.newest(kTrapezoid) * f - carried;
-      if (n + 2 >= steps) set(kGuess, y);
+      gauge.predictor(y, sum_.newest(kTrapezoid) * f - carried);
       set(kCarried, base + sums[1]);
     } else {
-      defect = T(0.5) * (y - carried);
-      if (is_last) set(kLastError, defect - old_defect);
+      gauge.euler(y, carried);
       set(kCarried, y);
-      note_peak(peak, n, steps, y);
     }
-    set(kDefect, defect);
-    if (n >= 2) set(kVariation, variation + math::abs(defect - old_defect));
     return y;
   }
 
-  // After the last step: the rows of Growth in fdefast/_solver/growth.py, which defines them.
-  static constexpr int kGrowthRows = 5;
+  // After the last step.
   FDE_DEVICE V growth(int row) const { return math::abs(get(row)); }
-
- private:
-  FDE_DEVICE void note_peak(V before, int64_t n, int64_t steps, V y) const {
-    const V peak = greater(before, math::abs(y));
-    set(kPeak, peak);
-    if (n + 1 == steps / 2) set(kEarlyPeak, peak);
-  }
 };
 
 template <class T, int Stages>
@@ -128,7 +113,7 @@ class SchemeAdjoint : public SchemeMemory<T, Stages, true, 2, 3> {
 
  public:
   using Memory::Memory;
-  enum Total { kStart, kDrift, kOrder, kTotals };
+  enum Total { kOfStart, kOfDrift, kOfOrder, kTotals };
 
   template <class F>
   FDE_DEVICE void start(F order_of) const {
@@ -136,7 +121,8 @@ class SchemeAdjoint : public SchemeMemory<T, Stages, true, 2, 3> {
   }
 
   // Takes the gradient of point e + 1, for e counting down; returns that of evaluation e.
-  FDE_DEVICE V retreat(int64_t evaluation, V gradient) const {
+  FDE_DEVICE V retreat(ModesRow row, V gradient) const {
+    const int64_t evaluation = row.evaluation;
     const int64_t n = uint64_t(evaluation) / Stages;
     if (Stages == 2 && (evaluation & 1)) {
       set(kStateGradient, gradient);
@@ -146,17 +132,63 @@ class SchemeAdjoint : public SchemeMemory<T, Stages, true, 2, 3> {
     V gradients[Stages] = {gradient}, sums[2];
     if constexpr (Stages == 2) gradient += gradients[1] = get(kStateGradient);
     sum_.pull(n, gradients, sums);
-    accumulate(wide(kStart), 1, gradient);
-    accumulate(wide(kDrift), 1, T(n + 1) * gradient);
+    accumulate(wide(kOfStart), 1, gradient);
+    accumulate(wide(kOfDrift), 1, T(n + 1) * gradient);
     set(kOrderFactor, sums[1]);
     return sums[0];
   }
 
   // Takes the value of the evaluation just retreated from, for the order's gradient.
-  FDE_DEVICE void observe(V f) const { accumulate(wide(kOrder), 1, get(kOrderFactor) * f); }
+  FDE_DEVICE void observe(V f) const { accumulate(wide(kOfOrder), 1, get(kOrderFactor) * f); }
 
   // The gradient so far; that of y0 lacks what reaches it as point 0.
   FDE_DEVICE V total(int which) const { return accumulate(wide(which), 1, V{}); }
+};
+
+// The method of a loop or a step kernel: even steps, and an order for each column if need be.
+template <class T>
+struct ModeSums : Schedule {
+  static constexpr int kTotals = SchemeAdjoint<T, 1>::kTotals;
+  static constexpr bool kIsTableau = false;
+
+  HistoryTables<T> tables;
+  double t0, h;
+  const int32_t* order_index;
+
+  ModeSums(Call& call, int64_t columns)
+      : Schedule(call),
+        tables(call),
+        t0(call.real("t0")),
+        h(call.real("h")),
+        order_index(call.array<int32_t>("order_index", tables.orders > 1 ? columns : 0)) {
+    require(stages <= 2 && rows == stages * steps && evaluations == rows, "not euler or pece");
+  }
+
+  template <int Stages>
+  FDE_INLINE static constexpr unsigned per_step() {
+    return Stages;
+  }
+  template <int Stages>
+  FDE_DEVICE ModesRow row(int64_t index) const {
+    return {index, steps};
+  }
+  FDE_DEVICE double time(int64_t n) const { return t0 + rounded_product(h, double(n)); }
+  FDE_DEVICE int order(int64_t column) const { return order_index[column]; }
+
+  int64_t forward_bytes(int64_t columns) const {
+    return (stages == 2 ? Scheme<T, 2>::bytes : Scheme<T, 1>::bytes)(tables, columns);
+  }
+  int64_t adjoint_bytes(int64_t columns) const {
+    return (stages == 2 ? SchemeAdjoint<T, 2>::bytes : SchemeAdjoint<T, 1>::bytes)(tables, columns);
+  }
+  template <int Stages>
+  FDE_DEVICE auto forward(uint8_t* memory, int64_t columns, int64_t column) const {
+    return Scheme<T, Stages>(tables, memory, columns, column);
+  }
+  template <int Stages>
+  FDE_DEVICE auto adjoint(uint8_t* memory, int64_t columns, int64_t column) const {
+    return SchemeAdjoint<T, Stages>(tables, memory, columns, column);
+  }
 };
 
 }  // namespace fdefast

@@ -1,84 +1,74 @@
-// One evaluation's worth of a scheme or its adjoint, for an f that has to be called from Python.
+// One row of a scheme or its adjoint, for an f that is evaluated between the launches.
 #pragma once
 
-#include "core/scheme.h"
+#include "core/gauge.h"
 
 namespace fdefast {
 
 // What both directions share. Without `memory`, the call starts a new sequence and allocates it.
-template <class T>
+template <class T, class Method>
 struct StepArguments {
-  HistoryTables<T> tables;
-  int64_t columns, evaluation;
-  int stages;
-  const int32_t* order_index;
+  int64_t columns, row;
+  Method method;
   uint8_t* memory;
   bool starts;
 
-  template <template <class, int> class Direction>
-  static StepArguments read(Call& call) {
-    const HistoryTables<T> tables(call);
-    const int64_t columns = call.integer("columns"), evaluation = call.integer("evaluation");
-    const int stages = call.integer("stages");
-    require(0 <= evaluation && evaluation < stages * tables.steps, "no such evaluation");
-    const int64_t bytes = stages == 2 ? Direction<T, 2>::bytes(tables, columns)
-                                      : Direction<T, 1>::bytes(tables, columns);
-    uint8_t* memory = call.optional<uint8_t>("memory", bytes);
-    return {tables,
-            columns,
-            evaluation,
-            stages,
-            call.array<int32_t>("order_index", tables.orders > 1 ? columns : 0),
-            memory ? memory : call.output<uint8_t>("memory", bytes),
-            !memory};
+  StepArguments(Call& call, bool is_adjoint)
+      : columns(call.integer("columns")), row(call.integer("row")), method(call, columns) {
+    require(0 <= row && row < method.rows, "no such row");
+    const int64_t bytes =
+        is_adjoint ? method.adjoint_bytes(columns) : method.forward_bytes(columns);
+    memory = call.optional<uint8_t>("memory", bytes);
+    starts = !memory;
+    if (starts) memory = call.output<uint8_t>("memory", bytes);
   }
 
   Geometry geometry(const Limits& limits) const { return spread(columns, 4096, limits); }
 
   FDE_DEVICE auto order_of(int64_t column) const {
-    return [this, column](int lane) { return order_index[lesser(column + lane, columns - 1)]; };
+    return [this, column](int lane) { return method.order(lesser(column + lane, columns - 1)); };
   }
-  // Which state of the solution the evaluation leads to, or 0 for a guess.
-  FDE_INLINE int64_t state() const {
-    return (evaluation + 1) % stages ? 0 : (evaluation + 1) / stages;
+  // The row's place in an array like the outputs, or null.
+  template <class U>
+  FDE_DEVICE U* output_in(U* outputs) const {
+    const int64_t slot = method.slot(row, method.stages);
+    return outputs && slot >= 0 ? outputs + slot * columns : nullptr;
   }
 };
 
-template <class T>
-struct SchemeStep : StepArguments<T> {
-  using Arguments = StepArguments<T>;
-  using Arguments::tables, Arguments::columns, Arguments::evaluation;
-
-  static constexpr int kGrowthRows = Scheme<T, 1>::kGrowthRows;
+template <class T, class Method>
+struct SchemeStep : StepArguments<T, Method> {
+  using Arguments = StepArguments<T, Method>;
+  using Arguments::method, Arguments::columns, Arguments::row;
 
   const T *f, *y0, *drift;
-  T *point, *state, *growth;
+  T *point, *states, *growth;
 
   explicit SchemeStep(Call& call)
-      : Arguments(Arguments::template read<Scheme>(call)),
-        f(call.array<T>("f", columns)),
+      : Arguments(call, false),
+        f(call.array<T>("f", row < method.evaluations ? columns : 0)),
         y0(call.array<T>("y0", this->starts ? columns : 0)),
         drift(call.optional<T>("drift", columns)),
-        point(call.array<T>("point", columns)),
-        state(Arguments::state() ? call.array<T>("states", (tables.steps + 1) * columns) +
-                                       Arguments::state() * columns
-                                 : nullptr),
-        growth(Arguments::state() == tables.steps ? call.output<T>("growth", kGrowthRows * columns)
-                                                  : nullptr) {}
+        point(call.optional<T>("point", columns)),
+        states(call.array<T>("states", method.outputs * columns)),
+        growth(row + 1 == method.rows ? call.output<T>("growth", kGrowthRows * columns) : nullptr) {
+  }
 
-  FDE_DEVICE void operator()(Team& team) const { this->stages == 2 ? run<2>(team) : run<1>(team); }
+  FDE_DEVICE void operator()(Team& team) const { method.stages > 1 ? run<2>(team) : run<1>(team); }
 
   template <int Stages>
   FDE_DEVICE void run(Team& team) const {
+    const auto own = method.template row<Stages>(row);
+    T* const state = this->output_in(states);
     team.each_in_launch<T>(columns, [&](int64_t column) {
-      const Scheme<T, Stages> scheme(tables, this->memory, columns, column);
+      const auto scheme = method.template forward<Stages>(this->memory, columns, column);
       const int64_t count = columns - column;
       if (this->starts) {
         scheme.start(load(y0 + column, count), drift ? load(drift + column, count) : Pack<T>{},
                      this->order_of(column));
       }
-      const Pack<T> next = scheme.advance(evaluation, tables.steps, load(f + column, count));
-      store(point + column, next, count);
+      const Pack<T> next = scheme.advance(own, f ? load(f + column, count) : Pack<T>{});
+      if (point) store(point + column, next, count);
       if (state) store(state + column, next, count);
       for (int which = 0; growth && which < kGrowthRows; ++which) {
         store(growth + which * columns + column, scheme.growth(which), count);
@@ -87,40 +77,38 @@ struct SchemeStep : StepArguments<T> {
   }
 };
 
-template <class T>
-struct SchemeStepAdjoint : StepArguments<T> {
-  using Arguments = StepArguments<T>;
-  using Arguments::tables, Arguments::columns, Arguments::evaluation;
-  static constexpr int kTotals = SchemeAdjoint<T, 1>::kTotals;
+template <class T, class Method>
+struct SchemeStepAdjoint : StepArguments<T, Method> {
+  using Arguments = StepArguments<T, Method>;
+  using Arguments::method, Arguments::columns, Arguments::row;
 
-  const T *f, *point_gradient, *state_gradient;  // each may be null
+  const T *f, *point_gradient, *states_gradient;  // each may be null
   T *f_gradient, *totals;
 
   explicit SchemeStepAdjoint(Call& call)
-      : Arguments(Arguments::template read<SchemeAdjoint>(call)),
+      : Arguments(call, true),
         f(call.optional<T>("f", columns)),
         point_gradient(call.optional<T>("point_gradient", columns)),
-        state_gradient(Arguments::state()
-                           ? call.optional<T>("states_gradient", (tables.steps + 1) * columns)
-                           : nullptr),
-        f_gradient(call.array<T>("f_gradient", columns)),
-        totals(evaluation == 0 ? call.output<T>("totals", kTotals * columns) : nullptr) {
-    if (state_gradient) state_gradient += Arguments::state() * columns;
-  }
+        states_gradient(call.optional<T>("states_gradient", method.outputs * columns)),
+        f_gradient(call.array<T>("f_gradient", row < method.evaluations ? columns : 0)),
+        totals(row == 0 ? call.output<T>("totals", Method::kTotals * columns) : nullptr) {}
 
-  FDE_DEVICE void operator()(Team& team) const { this->stages == 2 ? run<2>(team) : run<1>(team); }
+  FDE_DEVICE void operator()(Team& team) const { method.stages > 1 ? run<2>(team) : run<1>(team); }
 
   template <int Stages>
   FDE_DEVICE void run(Team& team) const {
+    const auto own = method.template row<Stages>(row);
+    const T* const state_gradient = this->output_in(states_gradient);
     team.each_in_launch<T>(columns, [&](int64_t column) {
-      const SchemeAdjoint<T, Stages> adjoint(tables, this->memory, columns, column);
+      const auto adjoint = method.template adjoint<Stages>(this->memory, columns, column);
       const int64_t count = columns - column;
       if (this->starts) adjoint.start(this->order_of(column));
       Pack<T> gradient = point_gradient ? load(point_gradient + column, count) : Pack<T>{};
       if (state_gradient) gradient += load(state_gradient + column, count);
-      store(f_gradient + column, adjoint.retreat(evaluation, gradient), count);
+      const Pack<T> of_f = adjoint.retreat(own, gradient);
+      if (f_gradient) store(f_gradient + column, of_f, count);
       if (f) adjoint.observe(load(f + column, count));
-      for (int which = 0; totals && which < kTotals; ++which) {
+      for (int which = 0; totals && which < Method::kTotals; ++which) {
         store(totals + which * columns + column, adjoint.total(which), count);
       }
     });

@@ -9,12 +9,8 @@ from .._torch_internals import direct_apply
 from .cotangents import Gradients, for_each_cotangent
 from .native import empty, launch
 from .program import Program, Wanted
-from .scheme import (
-    Steps,
-    initial_gradients,
-    refuse_second_derivative,
-    scheme_arguments,
-)
+from .scheme import Scheme, initial_gradients, refuse_second_derivative
+from .tableau import Tableau
 
 
 class Recorded(NamedTuple):
@@ -30,29 +26,28 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        settings: tuple[Recorded, Steps, bool, Callable[[float], object] | None],
+        settings: tuple[Recorded, Scheme, bool, Callable[[float], object] | None],
         y0: torch.Tensor,
         drift: torch.Tensor | None,
-        alpha: torch.Tensor,
+        coefficients: torch.Tensor,
         inputs: torch.Tensor | None,
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        recorded, steps, grad_enabled, progress = settings
+        recorded, scheme, grad_enabled, progress = settings
         needed = ctx.needs_input_grad
-        evaluations = steps.count * steps.stages
         wanted = Wanted(needed[3], needed[4], needed[5:]) if grad_enabled and any(needed) else None
-        ctx.executable = recorded.program.executable(y0, wanted, evaluations)
+        ctx.executable = recorded.program.executable(y0, wanted, scheme.evaluations)
         pool = ctx.executable.pool(tensors, recorded.numbers, y0)
-        ctx.shared = scheme_arguments(y0, alpha, steps)
-        ctx.shared.update(t0=steps.t0, h=steps.h, input_rows=0 if inputs is None else len(inputs))
+        ctx.scheme, ctx.shared = scheme, scheme.arguments(y0)
+        ctx.shared["input_rows"] = 0 if inputs is None else len(inputs)
 
         batch, *shape = ctx.shape = y0.shape
-        states = empty((batch, steps.count + 1, *shape), y0)
+        states = empty((batch, scheme.outputs, *shape), y0)
         layout = ctx.executable.forward.layout
         tiles = -(-batch // layout.tile)
-        tape = empty((tiles, evaluations, layout.saved_count), y0) if wanted else None
+        tape = empty((tiles, scheme.evaluations, layout.saved_count), y0) if wanted else None
         growth = launch(
-            "fixed_step_solve",
+            scheme.kernel + "_solve",
             y0,
             y0=y0,
             drift=drift,
@@ -63,7 +58,8 @@ class _Solve(torch.autograd.Function):
             **ctx.shared,
             **ctx.executable.forward.arguments(pool),
         )["growth"].view(-1, *y0.shape)
-        ctx.save_for_backward(tape, inputs, pool)
+        learns_table = needed[3] and isinstance(scheme, Tableau)
+        ctx.save_for_backward(tape, inputs, pool, y0.clone() if learns_table else None)
         ctx.mark_non_differentiable(growth)
         ctx.set_materialize_grads(False)
         return states, growth
@@ -74,12 +70,15 @@ class _Solve(torch.autograd.Function):
         if gradient is None:
             return (None,) * len(needed)
         refuse_second_derivative()
-        tape, inputs, pool = ctx.saved_tensors
-        arguments = ctx.shared | ctx.executable.backward.arguments(pool)
+        tape, inputs, pool, y0 = ctx.saved_tensors
+        scheme, arguments = ctx.scheme, ctx.shared | ctx.executable.backward.arguments(pool)
+        if learns_table := y0 is not None:
+            points, values = (empty((n, y0.numel()), y0) for n in (scheme.rows, scheme.evaluations))
+            arguments.update(point_gradients=points, values=values)
 
         def adjoint(states_gradient: torch.Tensor) -> Gradients:
             made = launch(
-                "fixed_step_adjoint",
+                scheme.kernel + "_solve_adjoint",
                 tape,
                 inputs=inputs,
                 tape=tape,
@@ -88,8 +87,12 @@ class _Solve(torch.autograd.Function):
                 **arguments,
             )
             batch = ctx.shape[0]
+            wanted = (*needed[1:3], needed[3] and not learns_table)
+            initial = initial_gradients(made["totals"], ctx.shape, wanted)
+            if learns_table:
+                initial[2] = scheme.gradient(points, values, y0)
             return (
-                *initial_gradients(made["totals"], ctx.shape, needed[1:4]),
+                *initial,
                 made["inputs_gradient"].view(batch, *inputs.shape[1:]) if needed[4] else None,
                 *ctx.executable.gradients(made, tape.dtype),
             )
@@ -102,13 +105,12 @@ _solve = direct_apply(_Solve)
 
 def solve_compiled(
     recorded: Recorded,
-    steps: Steps,
+    scheme: Scheme,
     y0: torch.Tensor,
     drift: torch.Tensor | None,
-    alpha: torch.Tensor,
     inputs: torch.Tensor | None,
     progress: Callable[[float], object] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The states, (batch, steps + 1, ...), and their Growth. All tensors are contiguous."""
-    settings = (recorded, steps, torch.is_grad_enabled(), progress)
-    return _solve(settings, y0, drift, alpha, inputs, *recorded.tensors)
+    """The outputs, (batch, outputs, ...), and their Growth. All tensors are contiguous."""
+    settings = (recorded, scheme, torch.is_grad_enabled(), progress)
+    return _solve(settings, y0, drift, scheme.coefficients, inputs, *recorded.tensors)

@@ -1,11 +1,15 @@
-"""What the two drivers of the compiled schemes share: a scheme's tables, and its gradients."""
+"""What the drivers of the explicit schemes know of one: its schedule, tables and gradients."""
 
+import abc
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from .native import launch
+from .native import keep_if_captured, launch
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,10 +20,6 @@ class Steps:
     h: float
     count: int
     stages: int
-
-    def index(self, evaluation: Any) -> Any:
-        """The point of the grid at which an evaluation takes place."""
-        return (evaluation + self.stages - 1) // self.stages
 
     def time(self, index: int) -> float:
         return self.t0 + self.h * index
@@ -34,20 +34,115 @@ def history_tables(like: torch.Tensor, alpha: torch.Tensor, steps: int, h: float
     return tables | sizes
 
 
-def scheme_arguments(y0: torch.Tensor, alpha: torch.Tensor, steps: Steps) -> dict[str, Any]:
-    arguments = history_tables(y0, alpha, steps.count, steps.h)
-    arguments["stages"] = steps.stages
-    if alpha.numel() > 1:
-        index = torch.arange(alpha.numel(), dtype=torch.int32, device=y0.device)
-        arguments["order_index"] = index.view(alpha.shape).expand(y0.shape).contiguous()
-    return arguments
+class Scheme(abc.ABC):
+    """An explicit scheme as its drivers see it. csrc/core/schedule.h explains the counts."""
+
+    kernel: str  # the start of its kernels' names
+    coefficients: torch.Tensor  # through which its weights get a gradient
+    steps: int
+    stages: int
+    evaluations: int
+    rows: int
+    outputs: int
+
+    def _schedule(self, slots: np.ndarray | None, device: torch.device) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "stages": self.stages,
+            "evaluations": self.evaluations,
+            "rows": self.rows,
+            "outputs": self.outputs,
+            "slots": None if slots is None else on_device(slots, device),
+        }
+
+    def index(self, evaluation: Any) -> Any:
+        """The node at which an evaluation takes place."""
+        return (evaluation + self.stages - 1) // self.stages
+
+    @abc.abstractmethod
+    def time(self, node: int) -> float: ...
+
+    @abc.abstractmethod
+    def times(self, nodes: torch.Tensor) -> torch.Tensor:
+        """In float64, on the device of `nodes`."""
+
+    @abc.abstractmethod
+    def first_point(
+        self, y0: torch.Tensor, drift: torch.Tensor | None, f: torch.Tensor
+    ) -> torch.Tensor:
+        """That of the first row, in plain torch."""
+
+    @abc.abstractmethod
+    def arguments(self, y0: torch.Tensor) -> dict[str, Any]:
+        """What its kernels read."""
+
+
+class Modes(Scheme):
+    """The methods "euler" and "pece" with the history as modes. The coefficients are the orders."""
+
+    kernel = "modes"
+
+    def __init__(self, grid: Steps, alpha: torch.Tensor, kept: np.ndarray | None = None) -> None:
+        """`kept` are the states to return, if not all."""
+        self.grid, self.coefficients, self.kept = grid, alpha, kept
+        self.steps, self.stages = grid.count, grid.stages
+        self.rows = self.evaluations = grid.count * grid.stages
+        self.outputs = grid.count + 1 if kept is None else len(kept)
+
+    def time(self, node: int) -> float:
+        return self.grid.time(node)
+
+    def times(self, nodes: torch.Tensor) -> torch.Tensor:
+        return self.grid.t0 + self.grid.h * nodes.double()
+
+    def first_point(
+        self, y0: torch.Tensor, drift: torch.Tensor | None, f: torch.Tensor
+    ) -> torch.Tensor:
+        weight = first_weight(self.coefficients.to(y0.dtype), self.grid.h)
+        return (y0 if drift is None else y0 + drift).addcmul(weight, f)
+
+    def arguments(self, y0: torch.Tensor) -> dict[str, Any]:
+        grid, alpha = self.grid, self.coefficients
+        slots = None if self.kept is None else slots_of(grid, self.kept)
+        arguments = history_tables(y0, alpha.detach(), grid.count, grid.h)
+        arguments.update(self._schedule(slots, y0.device), t0=grid.t0, h=grid.h)
+        if alpha.numel() > 1:
+            index = torch.arange(alpha.numel(), dtype=torch.int32, device=y0.device)
+            arguments["order_index"] = index.view(alpha.shape).expand(y0.shape).contiguous()
+        return arguments
+
+
+def first_weight(alpha: torch.Tensor, h: float) -> torch.Tensor:
+    """h^a / Gamma(a + 1): the weight of the latest value of f in the product rectangle rule."""
+    return torch.exp(alpha * math.log(h) - torch.lgamma(alpha + 1))
+
+
+def slots_of(grid: Steps, kept: np.ndarray) -> np.ndarray:
+    """For each row, its place among the states that are kept, or -1."""
+    slots = np.full(grid.count * grid.stages, -1, np.int32)
+    slots[kept[1:] * grid.stages - 1] = np.arange(1, len(kept))
+    return slots
+
+
+def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A small table. On a GPU it is remembered, since a CUDA graph cannot capture the copy."""
+    if device.type == "cpu":
+        return torch.from_numpy(values)
+    tensor = _remembered(values.tobytes(), values.dtype, device)
+    keep_if_captured(tensor, tensor)
+    return tensor
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered(data: bytes, dtype: np.dtype[Any], device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(data, dtype).copy()).to(device)
 
 
 def initial_gradients(
     totals: torch.Tensor, shape: torch.Size, needed: tuple[bool, ...]
 ) -> list[torch.Tensor | None]:
-    """The gradients of y0, the drift and alpha. Autograd sums each down to its input's shape."""
-    planes = totals.view(3, *shape)
+    """The gradients of y0, the drift and, for Modes, alpha. Autograd sums each to its shape."""
+    planes = totals.view(-1, *shape)
     return [planes[index] if wanted else None for index, wanted in enumerate(needed)]
 
 

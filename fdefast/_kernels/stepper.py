@@ -11,25 +11,17 @@ from typing import Any
 import torch
 
 from .._torch_internals import after_backward_pass, backward_pass_id, direct_apply, is_batched
-from . import native
 from .cotangents import Cotangents, Gradients, split
-from .scheme import (
-    Steps,
-    initial_gradients,
-    refuse_second_derivative,
-    scheme_arguments,
-)
+from .rows import Backward, Forward
+from .scheme import Scheme, refuse_second_derivative
 
 
 class _Shared:
     """What the nodes of one solve have in common. It holds no node, so it forms no cycle."""
 
-    def __init__(self, y0: torch.Tensor, alpha: torch.Tensor, steps: Steps) -> None:
-        self.arguments = native.fixed(scheme_arguments(y0, alpha.detach(), steps))
-        self.arguments["columns"] = y0.numel()
-        self.dtype, self.device, self.shape = y0.dtype, y0.device, y0.shape
-        self.keeps_values = alpha.requires_grad
-        self.forward: dict[str, Any] = dict(self.arguments)
+    def __init__(self, forward: Forward, keeps_values: bool) -> None:
+        self.forward: Forward | None = forward
+        self.common, self.keeps_values = forward.common, keeps_values
         self._passes: dict[int, _Pass] = {}
 
     def backward(self) -> "_Pass":
@@ -37,16 +29,16 @@ class _Shared:
         task = backward_pass_id()
         if task not in self._passes:
             refuse_second_derivative()
-            self._passes[task] = _Pass(self.arguments)
+            self._passes[task] = _Pass(Backward(self.common))
             after_backward_pass(lambda: self._passes.__delitem__(task))
         return self._passes[task]
 
 
 class _Pass:
-    """The arguments of a backward pass: one set, or one for each of a batch of cotangents."""
+    """The adjoint of a backward pass, or one for each of a batch of cotangents."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self._common, self.adjoints = arguments, [dict(arguments)]
+    def __init__(self, adjoint: Backward) -> None:
+        self.adjoints = [adjoint]
         self.batch: Cotangents | None = None
 
     def members(self, cotangent: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
@@ -56,13 +48,16 @@ class _Pass:
         cotangents = split(cotangent)
         if cotangents.places is None:
             return cotangents.members * len(self.adjoints)
-        self.batch = cotangents
-        self.adjoints += [dict(self._common) for _ in cotangents.members[len(self.adjoints) :]]
+        self.batch, common = cotangents, self.adjoints[0].common
+        self.adjoints += [Backward(common) for _ in cotangents.members[len(self.adjoints) :]]
         return cotangents.members
 
 
 class _Advance(torch.autograd.Function):
-    """From the value of f to the next point. `before` is the last point, or y0, drift and alpha."""
+    """From the value of f to the next point.
+
+    `before` is the last point or, at first, y0, the drift and the scheme's coefficients.
+    """
 
     @staticmethod
     def forward(ctx: Any, step: tuple[_Shared, int], f: torch.Tensor, *before: Any) -> torch.Tensor:
@@ -70,11 +65,8 @@ class _Advance(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if shared.keeps_values:
             ctx.save_for_backward(f)
-        arguments, point = shared.forward, torch.empty_like(f)
-        arguments["f"], arguments["point"], arguments["evaluation"] = f, point, evaluation
-        if made := native.run("scheme_step", shared.dtype, shared.device, arguments):
-            arguments |= native.fixed(made)
-        arguments["f"] = arguments["point"] = None
+        point = torch.empty_like(f)
+        shared.forward.advance(evaluation, f, point)  # type: ignore[union-attr]
         return point
 
     @staticmethod
@@ -87,42 +79,38 @@ class _Advance(torch.autograd.Function):
         return tuple(running.batch.joined(results))
 
 
-def _retreat(ctx: Any, gradient: torch.Tensor | None, arguments: dict[str, Any]) -> Gradients:
+def _retreat(ctx: Any, gradient: torch.Tensor | None, adjoint: Backward) -> Gradients:
     """The backward pass of an _Advance, for one cotangent."""
     shared, evaluation = ctx.step
     if gradient is None:
-        f_gradient = torch.empty(shared.shape, dtype=shared.dtype, device=shared.device)
+        common = shared.common
+        f_gradient = torch.empty(common.shape, dtype=common.dtype, device=common.device)
     else:
         gradient = gradient.contiguous()
         f_gradient = torch.empty_like(gradient)
-    if shared.keeps_values:
-        (arguments["f"],) = ctx.saved_tensors
-    arguments["point_gradient"], arguments["f_gradient"] = gradient, f_gradient
-    arguments["evaluation"] = evaluation
-    if made := native.run("scheme_step_adjoint", shared.dtype, shared.device, arguments):
-        arguments |= native.fixed(made)
-    arguments["f_gradient"] = None  # or autograd would copy it
+    f = ctx.saved_tensors[0] if shared.keeps_values else None
+    adjoint.retreat(evaluation, gradient, f, f_gradient)
     if evaluation > 0:
         return None, f_gradient, None
-    initial = initial_gradients(made["totals"], shared.shape, ctx.needs_input_grad[2:])
-    return None, f_gradient, *initial
+    return None, f_gradient, *adjoint.finish(ctx.needs_input_grad[2:])
 
 
 class _Finish(torch.autograd.Function):
     """Hands out the states that the steps wrote, and their gradient to the steps."""
 
     @staticmethod
-    def forward(ctx: Any, shared: _Shared, y0: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
-        ctx.shared = shared
-        states, shared.forward = shared.forward["states"].tensor, {}
+    def forward(
+        ctx: Any, made: tuple[_Shared, torch.Tensor], y0: torch.Tensor, last: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.shared, states = made
         return states.transpose(0, 1).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         running = ctx.shared.backward()
         by_step = running.members(gradient.transpose(0, 1))
-        for member, arguments in zip(by_step, running.adjoints, strict=True):
-            arguments |= native.fixed({"states_gradient": member})
+        for member, adjoint in zip(by_step, running.adjoints, strict=True):
+            adjoint.take(member)
         return None, gradient[:, 0], None
 
 
@@ -132,31 +120,28 @@ _advance = direct_apply(_Advance)
 class Stepper:
     """Give `advance` each value of f in turn; it returns the point at which to call f next."""
 
-    def __init__(
-        self, steps: Steps, y0: torch.Tensor, drift: torch.Tensor | None, alpha: torch.Tensor
-    ) -> None:
-        self._shared, self._y0, self._evaluation = _Shared(y0, alpha, steps), y0, 0
-        self._before: tuple[torch.Tensor | None, ...] = (y0, drift, alpha)
+    def __init__(self, scheme: Scheme, y0: torch.Tensor, drift: torch.Tensor | None) -> None:
+        self._forward = Forward(scheme, y0, drift)
+        self._shared = _Shared(self._forward, scheme.coefficients.requires_grad)
+        self._y0, self._evaluation = y0, 0
+        self._before: tuple[torch.Tensor | None, ...] = (y0, drift, scheme.coefficients)
         self._is_linked = False
-        states = native.empty((steps.count + 1, *y0.shape), y0)
-        states[0] = y0.detach()
-        self._shared.forward |= native.fixed({"states": states, "y0": y0, "drift": drift})
 
     def advance(self, f: torch.Tensor) -> torch.Tensor:
         if self._is_linked and self._before[0].grad_fn is None:  # type: ignore[union-attr]
             raise ValueError("f must not call detach_ on y: use y.detach()")
         point = _advance((self._shared, self._evaluation), f.contiguous(), *self._before)
-        if self._evaluation == 0:
-            del self._shared.forward["y0"], self._shared.forward["drift"]
         self._evaluation += 1
         self._before, self._is_linked = (point,), point.requires_grad
         return point
 
     def states_so_far(self) -> torch.Tensor:
-        done = self._evaluation // self._shared.arguments["stages"]
-        return self._shared.forward["states"].tensor[: done + 1].transpose(0, 1)
+        """Where all states are kept."""
+        done = self._evaluation // self._forward.common.scheme.stages
+        return self._forward.states[: done + 1].transpose(0, 1)
 
     def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The states, (batch, steps + 1, ...), and their Growth."""
-        growth = self._shared.forward["growth"].tensor.view(-1, *self._y0.shape)
-        return _Finish.apply(self._shared, self._y0, *self._before), growth
+        """The outputs, (batch, outputs, ...), and their Growth."""
+        states, growth = self._forward.finish()
+        self._shared.forward = None
+        return _Finish.apply((self._shared, states), self._y0, *self._before), growth

@@ -28,11 +28,11 @@ from .backward import attach_gradients
 from .called import CalledSide
 from .compiled import CompiledSide, needs_gradient
 from .errors import SolverError
-from .fixed_step import Progress, progress_bar
 from .launcher import Launcher, Wanted
 from .path import note_path, note_work
 from .plan import Control, Plan
 from .problem import Problem
+from .progress import Progress, progress_bar
 from .refinement import checked_values
 from .right_side import RightSide, Solution
 from .variable_order import VariableOrder

@@ -10,6 +10,7 @@ import torch
 from .._kernels.native import keep_if_captured
 from .._kernels.scheme import Steps
 from .._torch_internals import is_transformed
+from . import tuning
 from .interpolation import Interpolation
 from .problem import Problem, Times
 
@@ -77,25 +78,57 @@ def times_are_grid(problem: Problem, steps: Steps) -> bool:
     return _is_grid(problem, steps, eps)
 
 
-def _moved(problem: Problem, steps: Steps, values: torch.Tensor, onto_grid: bool) -> torch.Tensor:
-    if times_are_grid(problem, steps):
+def kept_points(problem: Problem, steps: Steps) -> np.ndarray | None:
+    """The points of the grid round the output times; None if all may as well be kept."""
+    if problem.y0.numel() < tuning.LARGE_STATE or problem.times.size > steps.count:
+        return None
+    places = ((problem.times - steps.t0) / steps.h).ravel().clip(max=steps.count)
+    return np.unique([0, *np.floor(places), *np.ceil(places), steps.count]).astype(np.int64)
+
+
+def _moved(
+    problem: Problem,
+    steps: Steps,
+    values: torch.Tensor,
+    onto_grid: bool,
+    kept: np.ndarray | None = None,
+) -> torch.Tensor:
+    times = problem.times
+    if kept is None:
+        if times_are_grid(problem, steps):
+            return values
+    elif _are_points(problem, steps, kept):
         return values
     # Remembering spares a training loop the search, and a CUDA graph the copy to the device.
-    is_large = problem.times.size + onto_grid * len(problem.times) * steps.count > 200_000
+    is_large = times.size + onto_grid * len(times) * steps.count > 200_000
     make = _interpolation if is_large or is_transformed() else _remembered_interpolation
-    times = problem.times
-    interpolation = make(times.tobytes(), len(times), steps, onto_grid, values.dtype, values.device)
+    points = None if kept is None else kept.tobytes()
+    interpolation = make(
+        times.tobytes(), len(times), steps, points, onto_grid, values.dtype, values.device
+    )
     keep_if_captured(values, interpolation)
     return interpolation.of(values)
 
 
+def _are_points(problem: Problem, steps: Steps, points: np.ndarray) -> bool:
+    times, own = problem.times, steps.t0 + steps.h * points
+    return times.shape == (1, len(own)) and bool((abs(times - own) <= np.spacing(abs(own))).all())
+
+
 @torch.inference_mode(False)  # a later solve may need to save these for backward
 def _interpolation(
-    times: bytes, rows: int, steps: Steps, onto_grid: bool, dtype: torch.dtype, device: torch.device
+    times: bytes,
+    rows: int,
+    steps: Steps,
+    points: bytes | None,
+    onto_grid: bool,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Interpolation:
     # Measured from the start, times lose no digits to it.
     own = torch.from_numpy(np.frombuffer(times).reshape(rows, -1) - steps.t0)
-    grid = torch.from_numpy(steps.h * np.arange(steps.count + 1.0)[None])
+    indices = np.arange(steps.count + 1) if points is None else np.frombuffer(points, np.int64)
+    grid = torch.from_numpy(steps.h * indices[None])
     known, wanted = (own, grid) if onto_grid else (grid, own)
     return Interpolation.between(known, wanted, dtype, device)
 
@@ -107,5 +140,7 @@ def inputs_on_grid(problem: Problem, samples: torch.Tensor, steps: Steps) -> tor
     return _moved(problem, steps, samples, onto_grid=True).contiguous()
 
 
-def states_at_times(problem: Problem, states: torch.Tensor, steps: Steps) -> torch.Tensor:
-    return _moved(problem, steps, states, onto_grid=False)
+def states_at_times(
+    problem: Problem, states: torch.Tensor, steps: Steps, kept: np.ndarray | None = None
+) -> torch.Tensor:
+    return _moved(problem, steps, states, False, kept)

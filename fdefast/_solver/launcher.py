@@ -11,9 +11,9 @@ from .._kernels.collocation import Points, Report, Request, run
 from .._kernels.native import empty
 from .autograd_graphs import Flow
 from .called import CalledSide
-from .fixed_step import Progress
 from .plan import Plan
 from .problem import Times
+from .progress import Progress
 from .right_side import Block, Mesh, RightSide, Solution
 from .variable_order import VariableOrder
 

@@ -9,7 +9,7 @@ from .._arguments import cast, positive_number
 from .._torch_internals import outside_torch_compile
 from .collocation import states_by_collocation
 from .fixed_step import STAGES, states_on_grid
-from .grid import make_steps, states_at_times
+from .grid import kept_points, make_steps, states_at_times
 from .plan import IMPLICIT_STAGES, make_control
 from .problem import make_problem
 from .structure import is_structured, packed_arguments
@@ -90,7 +90,9 @@ def solve(
     step = None if h is None else positive_number("h", h)
     if method in STAGES:
         steps = make_steps(problem, step, STAGES[method])
-        states = states_at_times(problem, states_on_grid(problem, steps, native, progress), steps)
+        kept = kept_points(problem, steps)
+        states = states_on_grid(problem, steps, native, progress, kept)
+        states = states_at_times(problem, states, steps, kept)
     elif method in IMPLICIT_STAGES:
         steps = make_steps(problem, step, IMPLICIT_STAGES[method])
         states = states_by_collocation(problem, order, steps, native, progress)

@@ -7,10 +7,10 @@ y is refined: forcing, however rough, is not held against the scheme.
 Under vmap no single slice can steer the code, so this works with masks, and branches on `_any`.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from torch import Tensor
 from .._arguments import can_read, extremes, plain
 from .._kernels.scheme import Steps
 from .errors import SolverError
+from .explicit import Solution
 from .grid import memory_of
 from .growth import FEWEST_STEPS_FOR_ONE_NUMBER, GROWTH, Growth, suspect_numbers, whole_is_suspect
 from .problem import Problem
@@ -29,11 +30,6 @@ _FAR = 10.0  # times the truth: a result this large is refused even if the schem
 _DISTURBANCE = 1e-3  # of the result's error: small, yet well above float32's rounding
 _DISTURBANCE_STEPS = 100  # at least
 _EXPLOSION = 1e3  # growth in the second half of a solve that noise does not give
-
-
-class Solution(NamedTuple):
-    states: Tensor  # (batch, steps + 1, ...)
-    growth: Tensor  # the fields of Growth, stacked
 
 
 # Takes the problem, the steps and the inputs on them, and checks nothing but finiteness.
@@ -48,13 +44,21 @@ def check_stability(
     result: Solution,
     integrate: Integrate,
     compiled: bool,
+    is_judged: bool,
 ) -> None:
+    """A scheme that is not judged need only be finite. The result may hold just some states."""
     growth = result.growth
-    if not can_read(growth):
+    if not can_read(result.states):
         return
-    largest = Growth(*_largest_of_each_row(growth))
-    if not math.isfinite(largest.last_error):  # NaN stays in the history for good
-        raise not_finite(problem, steps, result.states)
+    if is_judged:
+        largest = Growth(*_largest_of_each_row(growth))
+    # NaN stays in the history for good.
+    if not (math.isfinite(largest.last_error) if is_judged else _is_finite(result.states[:, -1])):
+        with _second_solves(problem, steps, inputs, integrate, compiled) as check:
+            states = check.with_all_states(result).states
+        raise not_finite(problem, steps, max(0, steps_before(~states.isfinite())))
+    if not is_judged:
+        return
     whole = largest.peak > largest.start and whole_is_suspect(largest, extremes(problem.alpha)[0])
     numbers = None
     if steps.count >= FEWEST_STEPS_FOR_ONE_NUMBER and problem.y0.numel() > 1:
@@ -64,17 +68,25 @@ def check_stability(
             numbers = numbers if _any(numbers) else None
     if not whole and numbers is None:
         return
+    with _second_solves(problem, steps, inputs, integrate, compiled) as check:
+        check.judge(check.with_all_states(result), whole, numbers)
+
+
+@contextlib.contextmanager
+def _second_solves(
+    problem: Problem, steps: Steps, inputs: Tensor | None, integrate: Integrate, compiled: bool
+) -> Iterator["_Check"]:
     check = _Check(problem, steps, inputs, integrate, compiled)
-    devices = [growth.device] if growth.is_cuda else []
+    devices = [problem.y0.device] if problem.y0.is_cuda else []
     with torch.no_grad(), torch.random.fork_rng(devices, enabled=not compiled):
-        check.judge(Solution(result.states.detach(), growth), whole, numbers)
+        yield check
 
 
-def not_finite(problem: Problem, steps: Steps, states: Tensor) -> Exception:
+def not_finite(problem: Problem, steps: Steps, last_finite: int) -> Exception:
     for name, value in (("y0", problem.y0), ("dy0", problem.dy0)):
         if value is not None and _any(~value.isfinite()):
             return ValueError(f"{name} must be finite")
-    time = steps.time(_steps_before(~states.isfinite()))
+    time = steps.time(last_finite)
     return SolverError(
         f"the solution is not finite after t = {time:.6g}. Either the step h = {steps.h:.3g} is "
         "too long for a stiff problem, or the true solution blows up, or f gives NaN there. "
@@ -87,6 +99,10 @@ def _any(mask: Tensor) -> bool:
     return bool(plain(mask).any())
 
 
+def _is_finite(values: Tensor) -> bool:
+    return all(map(math.isfinite, extremes(values)))
+
+
 def _largest_of_each_row(growth: Tensor) -> list[float]:
     largest = growth.flatten(1).amax(1)
     if plain(largest).ndim == 1:
@@ -94,7 +110,7 @@ def _largest_of_each_row(growth: Tensor) -> list[float]:
     return [plain(value).max().item() for value in largest]  # over vmap's slices too
 
 
-def _steps_before(is_bad: Tensor) -> int:
+def steps_before(is_bad: Tensor) -> int:
     """The last step before the first at which a mask like the states is set."""
     good = is_bad.flatten(2).any(2).any(0).cumsum(0) == 0
     return int(plain(good.sum()).min()) - 1
@@ -121,6 +137,11 @@ class _Check:
         self._forcing = times.to(y0.device, y0.dtype)[None, :, None]
         if inputs is not None:
             self._forcing = torch.cat([self._forcing.expand(len(inputs), -1, -1), inputs], 2)
+
+    def with_all_states(self, result: Solution) -> Solution:
+        if result.states.shape[1] > self._steps.count:
+            return Solution(result.states.detach(), result.growth)
+        return self._solve(self._problem._replace(f=self._unseeded), self._steps, self._forcing)
 
     def judge(self, result: Solution, whole: bool, numbers: Tensor | None) -> None:
         everything = torch.ones_like(self._problem.y0, dtype=torch.bool)
@@ -223,12 +244,9 @@ class _Check:
             calls = itertools.count()
 
             def seeded(_: Tensor, y: Tensor, forcing: Tensor) -> Tensor:
-                return self._f(y, forcing, (steps.index(next(calls)) + shift) // substeps)
+                return self._f(y, forcing, (-(-next(calls) // steps.stages) + shift) // substeps)
 
-            def compilable(_: Tensor, y: Tensor, forcing: Tensor) -> Tensor:
-                return self._f(y, forcing, 0)
-
-            problem = self._problem._replace(f=seeded if self._draws else compilable)
+            problem = self._problem._replace(f=seeded if self._draws else self._unseeded)
             states, growth = self._solve(problem, steps, self._forcing[:, points])
             self._refined[substeps] = Solution(states[:, ::substeps].contiguous(), growth)
         return self._refined[substeps]
@@ -240,6 +258,9 @@ class _Check:
             lost = torch.full_like(problem.y0, math.nan)
             states = lost[:, None].expand(-1, steps.count + 1, *lost.shape[1:])
             return Solution(states, lost.expand(len(Growth._fields), *lost.shape))
+
+    def _unseeded(self, _: Tensor, y: Tensor, forcing: Tensor) -> Tensor:
+        return self._f(y, forcing, 0)
 
     def _f(self, y: Tensor, forcing: Tensor, seed: int) -> Tensor:
         problem = self._problem
@@ -271,7 +292,7 @@ class _Check:
     def _unstable(self, result: Solution, truth: Tensor, numbers: Tensor) -> SolverError:
         steps, numbers = self._steps, numbers[:, None]
         error, scale = ((x.abs() * numbers).nan_to_num(0) for x in (result.states - truth, truth))
-        time = steps.time(min(_steps_before(error > scale.amax()) + 1, steps.count))
+        time = steps.time(min(steps_before(error > scale.amax()) + 1, steps.count))
         return SolverError(
             f"the explicit method is unstable by t = {time:.6g}: with the step h = {steps.h:.3g} "
             f"its result grows away from the solution. {_REMEDY}.",

@@ -3,15 +3,15 @@
 import torch
 
 from .._kernels.modes import history_modes
-from .._kernels.scheme import Steps
+from .._kernels.scheme import Modes
+from .._kernels.tableau import Tableau
 
 
 class TorchStepper:
     """Does what `Stepper` does; csrc/core/scheme.h and history_tables.h have the formulas."""
 
-    def __init__(
-        self, steps: Steps, y0: torch.Tensor, drift: torch.Tensor | None, alpha: torch.Tensor
-    ) -> None:
+    def __init__(self, scheme: Modes, y0: torch.Tensor, drift: torch.Tensor | None) -> None:
+        steps, alpha, self._kept = scheme.grid, scheme.coefficients, scheme.kept
         self._steps, self._y0, self._drift = steps, y0, drift
         self._weights = history_modes(alpha, steps.count, steps.h, y0)
         self._grows = None if drift is None else alpha > 1
@@ -70,4 +70,39 @@ class TorchStepper:
         sizes = states.detach().abs()
         early = sizes[:, : self._steps.count // 2 + 1]
         growth = [sizes[:, 0], early.amax(1), sizes.amax(1), self._variation, self._error]
-        return states, torch.stack(growth)
+        return states if self._kept is None else states[:, self._kept.tolist()], torch.stack(growth)
+
+
+class TorchTableauStepper:
+    """The same for a Tableau; csrc/core/tableau.h has the formula. It gauges no growth."""
+
+    def __init__(self, scheme: Tableau, y0: torch.Tensor, drift: torch.Tensor | None) -> None:
+        self._scheme, self._y0, self._drift, self._row = scheme, y0, drift, 0
+        self._factors, self._weights = scheme.parts(scheme.coefficients.to(y0))
+        self._values: list[torch.Tensor] = []
+        self._outputs = [y0]
+
+    def advance(self, f: torch.Tensor) -> torch.Tensor:
+        scheme, row = self._scheme, self._row
+        start, slope, first, newest = self._factors[row]
+        is_guess = row % scheme.stages and row < scheme.evaluations
+        if not is_guess and row < scheme.evaluations:
+            self._values.append(f)
+        weights = self._weights[scheme.offsets[row] :][: len(self._values)]
+        point = start * self._y0 + first * self._values[0]
+        with torch.autocast(f.device.type, enabled=False):
+            point = point + torch.stack(self._values, -1) @ weights
+        point = point + newest * f if is_guess else point
+        point = point if self._drift is None else point + slope * self._drift
+        if scheme.slots[row] >= 0:
+            self._outputs.append(point)
+        self._row += 1
+        return point.clone()
+
+    def states_so_far(self) -> torch.Tensor:
+        return torch.stack(self._outputs, 1)
+
+    def finish(self) -> tuple[torch.Tensor, None]:
+        while self._row < self._scheme.rows:
+            self.advance(self._y0)
+        return self.states_so_far(), None

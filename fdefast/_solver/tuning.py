@@ -42,3 +42,8 @@ class Tuning(NamedTuple):
 
 
 TUNING = Tuning()  # read at each solve, so that the benchmark can replace it
+
+# Of the explicit methods. From this many numbers on, a state's traffic through memory costs more
+# than Python does, and a few steps are summed directly.
+LARGE_STATE = 4096
+MOST_DIRECT_STEPS = 128  # beyond which the modes are cheaper
