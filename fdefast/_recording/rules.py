@@ -187,6 +187,11 @@ def mittag_leffler(z: Operand, alpha: Operand, beta: Operand) -> Symbol:
     return _builder_of(z, alpha, beta).apply("mittag_leffler", z, alpha, beta)
 
 
+@rule("fdefast._recording.shared_time.shared_time")
+def shared_time(t: Symbol) -> Symbol:
+    return t.builder.shared(t).moved("reshape", ())
+
+
 def _builder_of(*operands: Operand) -> Builder:
     return next(x.builder for x in operands if isinstance(x, Symbol))
 

@@ -102,6 +102,7 @@ class Builder:
         self._row_parts = np.arange(batch)[:, None] << _ROW
         self._first_slots: dict[Value, int] = {}
         self._slot_count = 0
+        self._shared_slots: list[int] = []  # equal in all rows, so row 0's entry stands for any
         self._steps: list[Value] | None = graph.switches  # where the ops in _STEPS are listed
 
     @contextlib.contextmanager
@@ -140,11 +141,29 @@ class Builder:
     def symbol(self, x: Symbol | float) -> Symbol:
         return x if isinstance(x, Symbol) else self.constant(self.graph.place_of(float(x)), ())
 
+    def shared(self, x: Symbol) -> Symbol:
+        """x[0], where the rows of x are known to be equal. Every row may then use it."""
+        self._shared_slots += x.entries[0].flatten().tolist()
+        return x.moved("select", 0, 0)
+
+    def _belongs_to_no_row(self, shape: tuple[int, ...], *entries: Any) -> bool:
+        """Whether these are all shared or constant, and none of their axes can be the batch."""
+        return (
+            bool(self._shared_slots)
+            and self.batch not in shape
+            and all(((x < 0) | np.isin(x, self._shared_slots)).all() for x in entries)
+        )
+
+    def _for_each_row(self, x: Symbol | float, shape: tuple[int, ...]) -> Symbol:
+        return self.symbol(x).moved("expand", self.batch, *shape)
+
     def apply(self, op: str, *operands: Symbol | float) -> Symbol:
         entries = np.broadcast_arrays(*(self.symbol(x).entries.numpy() for x in operands))
         shape = entries[0].shape
         if math.prod(shape) > _MOST_ENTRIES:
             raise Unsupported("its intermediate results are so large that calling it is faster")
+        if self._belongs_to_no_row(shape, *entries):
+            return self.shared(self.apply(op, *(self._for_each_row(x, shape) for x in operands)))
         order = self._order(np.maximum.reduce(entries))
         by_row = [self._by_row(x.reshape(-1, 1), order) for x in entries]
         values = [self._number(x) or self.value(x) for x in by_row]
@@ -173,6 +192,8 @@ class Builder:
         graph.kinks = [value for value in needed if value in kinks]
 
     def sum_last(self, x: Symbol) -> Symbol:
+        if self._belongs_to_no_row(x.shape[:-1], x.entries.numpy()):
+            return self.shared(self.sum_last(self._for_each_row(x, x.shape)))
         by_row, order = self._vectors(x)
         length = x.shape[-1]
         total = self.value(by_row, length)
@@ -182,6 +203,8 @@ class Builder:
 
     def linear(self, x: Symbol, matrix: Matrix) -> Symbol:
         """The matrix applied along the last axis."""
+        if self._belongs_to_no_row(x.shape[:-1], x.entries.numpy()):
+            return self.shared(self.linear(self._for_each_row(x, x.shape), matrix))
         by_row, order = self._vectors(x)
         if order is not None:
             order = (order[:, None] * matrix.rows + np.arange(matrix.rows)).ravel()
@@ -190,6 +213,8 @@ class Builder:
 
     def value(self, by_row: Indices, run: int = 1) -> Value:
         """The value whose slots are the sums of each `run` columns of (batch, width) entries."""
+        if self._shared_slots:
+            by_row = by_row + self._row_parts * np.isin(by_row, self._shared_slots)
         first = by_row[0]
         tracked = first >= 0
         expected = np.where(tracked, first + self._row_parts, np.minimum(by_row, -1))
@@ -238,6 +263,8 @@ class Builder:
         if not rows.size or rows.size % self.batch:
             raise Unsupported(_MIXED if rows.size else _EMPTY)
         if rows.min() < 0 or (rows[:-1] <= rows[1:]).all():
+            return None
+        if self._shared_slots and np.isin(entries, self._shared_slots).any():
             return None
         return np.argsort(rows, kind="stable")
 
