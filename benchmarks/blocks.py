@@ -3,6 +3,7 @@
 `python -m benchmarks blocks` runs every section, and `blocks:sparse,memory` the ones named.
 """
 
+import itertools
 import subprocess
 import sys
 import warnings
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fdefast
+from fdefast import compat
 
 from .harness import duration, print_table, race, verdict
 
@@ -25,6 +27,7 @@ except ImportError:
     torchfde = None
 
 ORDER, STEPS = 0.7, 40
+METHODS = ("predictor", "corrector", "l1", "gl", "trap", "glmulti")
 NODES, LINKS, FEATURES = 2708, 5278, 80  # Cora's nodes and links: 13,264 edges with the self-loops
 
 
@@ -185,6 +188,36 @@ def speed(name: str, device: str) -> None:
     print_table(f'{name}, by "euler"', [*header, "target", ""], rows)
 
 
+def methods(device: str) -> None:
+    """The same program with the two imports. The adjoints are held to each other."""
+    rows = []
+    for (name, build), method in itertools.product(BLOCKS.items(), METHODS):
+        block, row, gains = build(device), [name, method], []
+        for steps in (STEPS, 4):
+            ours, peer = (
+                partial(by_fdeint, module.fdeint, method, block, steps)
+                for module in (compat, torchfde)
+            )
+            expected = peer()
+            assert_agree(ours(), expected)
+            works = [ours, peer]
+            if method not in ("corrector", "glmulti"):  # for which torchfde has no adjoint
+                works += [
+                    partial(by_fdeint, module.fdeint_adjoint, f"{method}-f", block, steps)
+                    for module in (compat, torchfde)
+                ]
+                assert_agree(works[2](), expected)
+                assert_agree(works[2](), works[3]()[:1])
+            times = race(*works, device=device, budget=steps / 20)
+            own = [min(times[1::2]) / times[0], *([times[3] / times[2]] if times[2:] else [])]
+            row += [duration(times[0]), *(f"{gain:.2f}x" for gain in own), *[""] * (2 - len(own))]
+            gains += own
+        rows.append([*row, "1x", verdict(min(gains) >= 1)])
+    columns = ["fdeint", "gain", "of the adjoint"]
+    header = ["f", "method", *(f"{n} steps: {x}" for n in (STEPS, 4) for x in columns), "target"]
+    print_table("fdefast.compat, beside the faster of torchfde's modes", [*header, ""], rows)
+
+
 def _checkpoint_inside(block: Block) -> list[torch.Tensor]:
     f = nn.Module()
     f.inner, f.forward = block.f, partial(checkpoint, block.f, use_reentrant=False)
@@ -195,7 +228,8 @@ def _checkpoint_inside(block: Block) -> list[torch.Tensor]:
 WAYS = {
     "torchfde's adjoint": (lambda b: by_fdeint(torchfde.fdeint_adjoint, "predictor-f", b), False),
     "torchfde": (lambda b: by_fdeint(torchfde.fdeint, "predictor", b), False),
-    "solve": (by_solve, False),
+    "fdeint": (lambda b: by_fdeint(compat.fdeint, "predictor", b), False),
+    "fdeint_adjoint": (lambda b: by_fdeint(compat.fdeint_adjoint, "predictor-f", b), True),
     "solve, a checkpoint inside f": (_checkpoint_inside, True),
 }
 
@@ -229,7 +263,7 @@ def memory(device: str) -> None:
     print_table("Peak memory of conv with 128 images", ["", "memory", "target", ""], rows)
 
 
-SECTIONS = {**{name: partial(speed, name) for name in BLOCKS}, "memory": memory}
+SECTIONS = {**{name: partial(speed, name) for name in BLOCKS}, "methods": methods, "memory": memory}
 
 
 def run(device: str, *sections: str) -> None:

@@ -1,4 +1,4 @@
-"""FDEint 0.1.2's interface over fdefast's solver: `from fdefast.compat import FDEint`."""
+"""FDEint 0.1.2's interface over fdefast's solver."""
 
 import math
 import warnings
@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from ._arguments import positive_number
-from ._kernels.scheme import Steps
-from ._solver.fixed_step import STAGES, states_on_grid
-from ._solver.grid import check_size, grid_times, states_at_times
-from ._solver.interpolation import interpolate
-from ._solver.problem import Problem, make_problem
-from ._torch_internals import outside_torch_compile
-
-__all__ = ["FDEint", "get_outputs"]
+from .._arguments import positive_number
+from .._kernels.scheme import Steps
+from .._solver.fixed_step import STAGES, states_on_grid
+from .._solver.grid import check_size, grid_times, states_at_times
+from .._solver.interpolation import interpolate
+from .._solver.problem import Problem, make_problem
+from .._torch_internals import outside_torch_compile
 
 
 @outside_torch_compile
