@@ -33,7 +33,6 @@ use_count = torch.Tensor._use_count  # type: ignore[attr-defined]  # its holders
 is_zero_tensor = torch.Tensor._is_zerotensor  # zeros without memory
 copy_each = torch._foreach_copy_
 norm_of_each = torch._foreach_norm
-unwatched = torch._C.DisableTorchFunction  # a context manager: no TorchFunctionMode sees its calls
 
 
 def is_third_party_operator(module: str) -> bool:

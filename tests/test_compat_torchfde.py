@@ -309,7 +309,49 @@ def test_recomputing_works_with_the_rest_of_autograd(use):
             torch.autograd.grad(loss, y0, retain_graph=True)
         return torch.autograd.grad(loss, [y0, source, net[0].weight])
 
-    assert_all_close(gradients(fdeint_adjoint), gradients(fdeint), 1e-6)
+    tolerance = 1e-2 if use == "autocast" else 1e-6  # fdeint sums some gradients in bfloat16
+    assert_all_close(gradients(fdeint_adjoint), gradients(fdeint), tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("use", ["derived", "late", "returned", "own leaf", "scripted"])
+def test_every_tensor_that_func_uses_gets_its_gradient(use):
+    k, late = learnt([0.5, 2.0]), learnt(0.3)
+    product = torch.jit.trace(torch.mul, (k, k)) if use == "scripted" else None
+
+    def jacobians(solver):
+        y0 = k.sin()
+        functions = {
+            "derived": lambda t, y: k * y0 - y.sin(),
+            "late": lambda t, y: late * y.sin() if t > 0.6 else -y,
+            "returned": lambda t, y: y0 if t > 0.1 else y,
+            "own leaf": lambda t, y: y.sin() * torch.ones(1, requires_grad=True),
+            "scripted": lambda t, y: product(y0, y).sin(),
+        }
+        y = solver(called(functions[use]), y0, 0.7, 1, 0.125, "corrector")
+        seeds = torch.eye(2, dtype=F64)
+        found = torch.autograd.grad(
+            y, [y0, k, late], seeds, is_grads_batched=True, allow_unused=True
+        )
+        return [x for x in found if x is not None]
+
+    assert_all_close(jacobians(fdeint_adjoint), jacobians(fdeint))
+
+
+def test_a_tensor_that_was_replaced_after_the_solve_is_refused():
+    k = learnt([0.5])
+    rate = k.exp()
+    y = fdeint_adjoint(called(lambda t, y: -rate * y), learnt([1.0]), 0.7, 1, 0.25, "gl")
+    rate = k.exp()
+    with pytest.raises(RuntimeError, match="did not repeat itself"):
+        y.backward()
+
+
+def test_recomputing_has_no_second_derivative():
+    y0 = learnt([1.0])
+    y = fdeint_adjoint(called(decay), y0, 0.7, 1, 0.25, "gl")
+    with pytest.raises(NotImplementedError, match="use fdeint"):
+        torch.autograd.grad(y, y0, create_graph=True)
 
 
 def test_a_func_that_does_not_repeat_itself_is_refused():
@@ -321,7 +363,7 @@ def test_a_func_that_does_not_repeat_itself_is_refused():
 
 def test_overwriting_a_saved_tensor_is_refused():
     y = fdeint_adjoint(called(lambda t, y: y.exp().neg_()), learnt([1.0]), 0.7, 1, 0.25, "gl")
-    with pytest.raises(RuntimeError, match="in place"):
+    with pytest.raises(RuntimeError, match="inplace operation"):
         y.backward()
 
 

@@ -134,12 +134,15 @@ class Run:
         self._recorder.confirm(problem.f)
         return result
 
+    def evaluate(self, recorder: Recorder, arguments: list[torch.Tensor]) -> torch.Tensor:
+        return self.problem.checked(recorder.call(self.problem.f, arguments))
+
     def _record(self, forced: bool) -> str | None:
         """Makes the first evaluation or two. Returns why the rest cannot be compiled, if so."""
         problem, scheme, recorder = self.problem, self.scheme, Recorder()
 
         def evaluate(arguments: list[torch.Tensor]) -> None:
-            self._values.append(problem.checked(recorder.call(problem.f, arguments)))
+            self._values.append(self.evaluate(recorder, arguments))
 
         y0 = problem.y0
         u = [None, None] if self.inputs is None else self.inputs[:, :2].unbind(1)

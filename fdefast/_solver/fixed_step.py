@@ -32,6 +32,7 @@ def states_on_grid(
     progress: bool,
     kept: np.ndarray | None = None,
     weights: Convolution | None = None,
+    kind: type[Run] = Run,
 ) -> torch.Tensor:
     """The solution at the points of the grid, (batch, points, ...).
 
@@ -40,7 +41,7 @@ def states_on_grid(
     """
     samples = problem.samples
     inputs = None if samples is None else inputs_on_grid(problem, samples, steps)
-    run = _run(problem, steps, inputs, native, kept, weights)
+    run = _run(problem, steps, inputs, native, kept, weights, kind)
     note_path(run.refusal, native)
     with progress_bar(steps.count, "step") if progress else contextlib.nullcontext() as report:
         result = _solution(run, steps, report)
@@ -65,6 +66,7 @@ def _run(
     native: bool | None,
     kept: np.ndarray | None,
     weights: Convolution | None,
+    kind: type[Run] = Run,
 ) -> Run:
     scheme: Scheme
     if weights is not None:
@@ -74,7 +76,7 @@ def _run(
     else:
         scheme = Modes(steps, problem.alpha, kept)
     drift = None if problem.dy0 is None else problem.dy0 * steps.h
-    return Run(problem, scheme, drift, inputs, native)
+    return kind(problem, scheme, drift, inputs, native)
 
 
 def _sums_directly(problem: Problem, steps: Steps) -> bool:

@@ -13,11 +13,12 @@ from .._kernels.scheme import Steps
 from .._kernels.tracking import is_tracked
 from .._recording import shared_time
 from .._solver.errors import SolverError
+from .._solver.explicit import Run
 from .._solver.fixed_step import STAGES, states_on_grid
 from .._solver.grid import check_size
 from .._solver.problem import make_problem
 from .._torch_internals import outside_torch_compile
-from ._recomputation import call_recomputed
+from ._recomputation import RecomputingRun
 from ._state import state_of
 from ._weights import ADAMS, METHODS, Method, convolution
 
@@ -56,7 +57,7 @@ def fdeint(
     Raises:
         SolverError: The solution is not finite, or the scheme is found to be unstable.
     """
-    return _solve(func, y0, beta, t, step_size, method, options, recomputes=False)
+    return _solve(func, y0, beta, t, step_size, method, options, Run)
 
 
 @outside_torch_compile
@@ -74,11 +75,12 @@ def fdeint_adjoint(
     Those calls see the random numbers and the buffers that the first ones saw, and leave both as
     they were. If `func` then gives another value, the backward pass raises RuntimeError.
     """
-    return _solve(func, y0, beta, t, step_size, method, options, recomputes=True)
+    kind = RecomputingRun if torch.is_grad_enabled() else Run
+    return _solve(func, y0, beta, t, step_size, method, options, kind)
 
 
 def _solve(
-    func: Any, y0: Any, beta: Any, t: Any, step_size: Any, name: Any, options: Any, recomputes: bool
+    func: Any, y0: Any, beta: Any, t: Any, step_size: Any, name: Any, options: Any, kind: type[Run]
 ) -> Any:
     if not callable(func):
         raise TypeError(f"func must be callable, not {type(func).__name__}")
@@ -93,13 +95,9 @@ def _solve(
     # The grid moves with its end. This factor is 1, and carries the gradient.
     stretch = _float64("t", t)[0] / end if isinstance(t, Tensor) and t.requires_grad else None
 
-    # The recorder tells functions apart by what they enclose, so this one encloses func itself.
     def f(time: Tensor, y: Tensor) -> Tensor:
-        def evaluate(time: Tensor, y: Tensor) -> Tensor:
-            time = shared_time(time) if stretch is None else shared_time(time) * stretch.to(time)
-            return state.pack(func(time, state.unpack(y)))
-
-        return call_recomputed(evaluate, time, y) if recomputes else evaluate(time, y)
+        time = shared_time(time) if stretch is None else shared_time(time) * stretch.to(time)
+        return state.pack(func(time, state.unpack(y)))
 
     # These are "euler" and "pece", whose sums take linear time and whose stability is checked.
     is_adams = name in ADAMS and steps.stages in STAGES.values() and memory == steps.count
@@ -113,7 +111,7 @@ def _solve(
         weights = convolution(Method(name, memory, h, orders, coefficients), steps)
     kept = None if options.get("return_history") else np.array([0, steps.count])
     try:
-        states = states_on_grid(problem, steps, None, False, kept, weights)
+        states = states_on_grid(problem, steps, None, False, kept, weights, kind)
     except SolverError as error:
         error.add_note("Those methods are fdefast.solve's. With torchfde's, lower step_size.")
         raise
