@@ -119,10 +119,11 @@ struct Adjoint {
     }
   }
 
-  void retreat(Crew& crew, ReverseField** fields, Integrand* integrand, int64_t tile, int64_t first,
-               int rows) const {
+  // The work on one tile.
+  virtual void retreat(Crew& crew, ReverseField** fields, Integrand* integrand, int64_t tile,
+                       int64_t first, int rows) const {
     const Columns own{rows, plan.width};
-    const size_t n = own.stride(), count = own.count(), offset = first * plan.width;
+    const size_t n = own.stride(), count = own.count();
     std::optional<AdjointStepper> steppers[2];
     for (size_t k = 0; k < sides.size(); ++k)
       steppers[k].emplace(plan, *sides[k].method, *fields[k], first, own);
@@ -165,14 +166,18 @@ struct Adjoint {
 
     for (int64_t index = mesh.starts[tile]; integrand && index < mesh.starts[tile + 1]; ++index)
       errors[index * (tensors + 2) + tensors + 1] /= largest_scaled_shift;
-    for (size_t k = 0; k < sides.size(); ++k) {
-      for (size_t c = 0; c < count; ++c) {
-        const T given = output_gradient(first + c / plan.width, 0)[c % plan.width];
-        sides[k].of_start[offset + c] = steppers[k]->shift_gradient(c) + given;
-      }
-      std::copy_n(steppers[k]->slope.begin(), count, sides[k].of_slope + offset);
-      std::copy_n(steppers[k]->order.begin(), count, sides[k].of_orders + offset);
+    for (size_t k = 0; k < sides.size(); ++k) hand_over(sides[k], *steppers[k], first, count);
+  }
+
+  void hand_over(const Side& side, const AdjointStepper& stepper, int64_t first,
+                 size_t count) const {
+    const size_t offset = first * plan.width;
+    for (size_t c = 0; c < count; ++c) {
+      const T given = output_gradient(first + c / plan.width, 0)[c % plan.width];
+      side.of_start[offset + c] = stepper.shift_gradient(c) + given;
     }
+    std::copy_n(stepper.slope.begin(), count, side.of_slope + offset);
+    std::copy_n(stepper.order.begin(), count, side.of_orders + offset);
   }
 
   const T* output_gradient(int64_t row, int64_t index) const {

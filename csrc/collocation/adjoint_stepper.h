@@ -60,12 +60,7 @@ class AdjointStepper {
       field_.product(seed, out, false);
       for (size_t i = 0; i < s * n; ++i) out[i] += direct[n + i];
     };
-    // Only the looser goal must be met, since f may round more coarsely than its dtype says.
-    const double share = plan_.iteration_share(panel), least = 2 * plan_.eps;
-    const double relative = greater(plan_.tuning.iteration_share * plan_.rtol, least);
-    const double polish =
-        plan_.steps ? 0
-                    : greater(lesser(share * plan_.rtol, plan_.polish), plan_.finest_polish(panel));
+    const auto [relative, polish] = plan_.linear_goals(panel);
     if (!solver_.solve({f, later_.data(), zero_.data(), lambda_.data(), mu.data(), zero_.data(),
                         absolute_.data(), relative, polish, zero_.data()})) {
       return false;
@@ -87,8 +82,7 @@ class AdjointStepper {
   // Passes the solved panel's gradients on to the start and to the history.
   void close(const Panel& panel) {
     const bool differential = scheme_.method.differential;
-    // A gradient that has decayed by this factor is about to underflow in a float32 f.
-    const double underflow = plan_.eps > 1e-10 ? 1e-20 : 0;
+    const double underflow = plan_.underflow();
     std::copy_n(direct.begin(), n, carried_.begin());
     for (size_t i = 0; i < s; ++i) {
       const double t = panel.start + scheme_.h * nodes.at[i];

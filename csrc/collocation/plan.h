@@ -100,6 +100,17 @@ struct Plan {
     return greater(eps * panel.h() / method.span, 0x1p-50);
   }
 
+  // The relative and the polishing goal of an adjoint's or a tangent's equations. Only the first
+  // must be met, since f may round more coarsely than its dtype says.
+  std::pair<double, double> linear_goals(const Panel& panel) const {
+    const double finer = lesser(iteration_share(panel) * rtol, polish);
+    return {greater(tuning.iteration_share * rtol, 2 * eps),
+            steps ? 0 : greater(finer, finest_polish(panel))};
+  }
+
+  // A derivative that has decayed by this factor is about to underflow in a float32 f.
+  double underflow() const { return eps > 1e-10 ? 1e-20 : 0; }
+
   StageSolver::Settings settings(bool adjoint) const {
     return {eps, called || steps, called, adjoint, adjoint || steps > 0, may_jump && !adjoint};
   }

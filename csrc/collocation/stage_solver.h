@@ -29,6 +29,7 @@ class StageSolver {
     bool prefers_newton, rows_may_mix, adjoint;
     bool persists;  // there is no shorter step to fall back on
     bool may_jump;  // f, with y
+    bool linear = adjoint;
   };
 
   StageSolver(const Scheme& scheme, Columns columns, Settings settings)
@@ -302,11 +303,11 @@ class StageSolver {
     return size_of_change() <= 1;
   }
 
-  // Steps for finite differences. The adjoint's f is linear, so any will do.
+  // Steps for finite differences. For a linear f any will do.
   void set_steps(const Equations& e) {
     measure(e, steps_, row_sizes_);
     const bool single = settings_.eps > 1e-10;
-    const double share = settings_.adjoint ? 1 : single ? greater(3e-3, 10 * settings_.eps) : 1e-7;
+    const double share = settings_.linear ? 1 : single ? greater(3e-3, 10 * settings_.eps) : 1e-7;
     // A column that has been all but zero may be lost in the rounding of the others.
     const double blank = single ? 1e-6 : 1e-13, least = single ? 1e-2 : 1e-4;
     for (size_t c = 0; c < n_; ++c) {
@@ -315,7 +316,7 @@ class StageSolver {
     }
     // A column's peak makes the differences exact, unless f bends within a share of it, as it does
     // where a saturating rate has run dry. So after each failure the other size is tried.
-    each_pack(steps_by_peaks_ || settings_.adjoint ? 0 : n_, [&](size_t c) {
+    each_pack(steps_by_peaks_ || settings_.linear ? 0 : n_, [&](size_t c) {
       const Wide current = share * magnitude(e, c, Wide{});
       store(&steps_[c], greater(current, settings_.eps * load(&steps_[c])));
     });
