@@ -43,6 +43,7 @@ def is_third_party_operator(module: str) -> bool:
 # Autograd
 
 backward_pass_id = torch._C._current_graph_task_id
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # the running backward pass
 after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 set_forward_mode = forward_ad._set_fwd_grad_enabled  # a context manager
 

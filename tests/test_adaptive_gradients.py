@@ -308,12 +308,10 @@ def test_a_result_that_needs_no_gradient_has_no_graph(native):
         assert not solve(lambda t, y: -k * y, [0, 1], [1.0], 0.5, native=native).requires_grad
 
 
-def test_second_derivatives_and_transforms_raise():
+def test_transforms_raise():
     def end(y0):
         return solve(lambda t, y: -(y**3), [0, 1], y0, 0.5).sum()
 
     y0 = leaf([1.0])
-    with pytest.raises(NotImplementedError, match="pass h"):
-        torch.autograd.grad(end(y0), y0, create_graph=True)
     with pytest.raises(NotImplementedError, match="Pass h"):
         torch.func.jvp(end, (y0,), (y0,))

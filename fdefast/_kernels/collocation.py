@@ -84,6 +84,15 @@ def nodes(stages: int) -> np.ndarray:
     return node_table(stages).numpy()[:stages]
 
 
+def gates(margins: torch.Tensor, stages: int) -> torch.Tensor:
+    """Of margins (panels, stages, ...): see csrc/collocation/gates.h."""
+    dtype = torch.float64 if margins.dtype is torch.float64 else torch.float32
+    made = margins.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    sizes = {"panels": len(made), "count": made[0, 0].numel()}
+    launch("gates", made, margins=made, stages=stages, nodes=node_table(stages), **sizes)
+    return made
+
+
 Explain = Callable[[Outcome, float], Exception]
 
 
@@ -96,7 +105,7 @@ def run(kernel: str, like: torch.Tensor, explain: Explain, **arguments: Any) -> 
     return made
 
 
-Retreat = Callable[[torch.Tensor, Sequence[torch.Tensor]], Sequence[torch.Tensor | None]]
+Retreat = Callable[[torch.Tensor, Sequence[torch.Tensor], Any], Sequence[torch.Tensor | None]]
 
 
 class _Attach(torch.autograd.Function):
@@ -108,13 +117,8 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        if torch.is_grad_enabled():
-            raise NotImplementedError(
-                "the adjoint of an implicit method cannot be differentiated again "
-                "(create_graph=True). For second derivatives, pass h, and call solve inside "
-                "torch.func.grad, torch.func.hessian or the like."
-            )
-        pairs = zip(ctx.retreat(gradient, ctx.saved_tensors), ctx.needs_input_grad[1:], strict=True)
+        gradients = ctx.retreat(gradient, ctx.saved_tensors, ctx)
+        pairs = zip(gradients, ctx.needs_input_grad[1:], strict=True)
         return None, *[value if needed else None for value, needed in pairs]
 
 
@@ -127,5 +131,5 @@ def attach(
     retreat: Retreat,
     sources: Sequence[torch.Tensor | None],
 ) -> torch.Tensor:
-    """Makes `states` depend on `sources`, whose gradients are retreat(its gradient, kept)."""
+    """Makes `states` depend on `sources`, with gradients retreat(its gradient, kept, its node)."""
     return _apply((states, kept, retreat), *sources)

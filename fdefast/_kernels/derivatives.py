@@ -1,5 +1,6 @@
 """The derivative of every op, and the reverse of a whole graph."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -69,7 +70,7 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
     raise AssertionError(f"no derivative for operand {which} of {y.op}")
 
 
-def _gated_kinks(graph: Graph, forward: list[Value]) -> set[Value]:
+def gated_kinks(graph: Graph, forward: list[Value]) -> set[Value]:
     """The ReLUs, absolute values and two-way choices whose slopes may be gates.
 
     A gate passes gradients on the wrong side of its kink too, so no root or logarithm may follow.
@@ -132,7 +133,7 @@ def reverse(
 ) -> Reverse:
     """Extend the graph by its reverse. `is_learnt` says if places in the pool need gradients."""
     forward = graph.needed_for([graph.result])
-    gated, gates = _gated_kinks(graph, forward) if with_gates else set(), list[Value]()
+    gated, gates = gated_kinks(graph, forward) if with_gates else set(), list[Value]()
 
     def has_learnt_numbers(value: Value) -> bool:
         if value.matrix:
@@ -187,6 +188,37 @@ def reverse(
                     )
     inputs = gradient(graph.inputs) if of_inputs else None
     return Reverse(seed, gradient(graph.state), inputs, constants, outer_products, gates)
+
+
+def tangent(graph: Graph, with_gates: bool) -> Reverse:
+    """Extend the graph by its Jacobian in the state, where `reverse` has the transpose."""
+    forward = graph.needed_for([graph.result])
+    gated, gates = gated_kinks(graph, forward) if with_gates else set(), list[Value]()
+    seed = graph.add(Value("seed", graph.state.width))
+    changes = {graph.state: seed}
+    for value in forward:
+        moved = [
+            (which, changes[x])
+            for which, x in enumerate(value.operands)
+            if x in changes and value.op not in _FLAT and (value.op, which) != ("where", 0)
+        ]
+        if not moved:
+            continue
+        if value.matrix:
+            changes[value] = graph.linear(moved[0][1], value.matrix._replace(bias=None))
+        elif value.op == "gather":
+            terms = [value.terms[which]._replace(source=change) for which, change in moved]
+            changes[value] = graph.gather(value.width, terms)
+        else:
+            parts = [
+                _times_gate(graph, value, which, change, gates)
+                if value in gated and value.operands[0].width
+                else times_slope(graph, value, which, change)
+                for which, change in moved
+            ]
+            changes[value] = functools.reduce(functools.partial(graph.apply, "add"), parts)
+    result = changes.get(graph.result) or graph.gather(graph.result.width, [])
+    return Reverse(seed, result, None, {}, [], gates)
 
 
 def reused(graph: Graph, reverse: Reverse, with_result: bool) -> list[Value]:

@@ -23,6 +23,7 @@ class Wanted(NamedTuple):
     inputs: bool
     tensors: tuple[bool, ...]
     gates: bool = False  # in place of the slopes of kinks; see csrc/collocation/gates.h
+    tangent: bool = False  # the Jacobian's product in place of its transpose's, and nothing else
 
 
 class Program:
@@ -123,12 +124,23 @@ class Executable:
             def is_learnt(places: Indices) -> bool:
                 return bool(learnt[np.searchsorted(ends, places, side="right")].any())
 
-            reverse = derivatives.reverse(graph, is_learnt, wanted.inputs, wanted.gates)
+            if wanted.tangent:
+                reverse = derivatives.tangent(graph, wanted.gates)
+            else:
+                reverse = derivatives.reverse(graph, is_learnt, wanted.inputs, wanted.gates)
             saved = derivatives.reused(graph, reverse, wanted.value) if saves_values else []
             self.backward = Direction(assemble(graph, chosen, reverse, wanted.value, saved), device)
         self.forward = Direction(assemble(graph, chosen, saved=saved), device)
         self.literals = tuple(graph.literals)
         self.pool_size = graph.pool_size + len(self.literals)
+        self._settings = program, device, chosen, wanted
+
+    @functools.cached_property
+    def tangent(self) -> "Executable":
+        """For the same tiles, with the tangent as its reverse program."""
+        program, device, chosen, wanted = self._settings
+        assert wanted
+        return Executable(program, device, chosen, wanted._replace(tangent=True), True)
 
     @functools.cached_property
     def learnt_mask(self) -> torch.Tensor:

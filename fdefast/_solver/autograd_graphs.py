@@ -14,16 +14,26 @@ import numpy as np
 import torch
 from torch.autograd.graph import GradientEdge, Node
 
-from .._torch_internals import is_leaf_without_hooks, next_sequence_number, sequence_number
+from .._torch_internals import (
+    after_backward_pass,
+    backward_pass_id,
+    is_leaf_without_hooks,
+    next_sequence_number,
+    sequence_number,
+)
 
 Edge = tuple[Node, int]
 Totals = dict[Edge, torch.Tensor]
 
 
+Exits = dict[Node, list[tuple[int, Edge]]]  # for a node, its inputs that come from outside
+
+
 class Call(NamedTuple):
     value: torch.Tensor
     leaf: torch.Tensor | None  # its argument, if that has a gradient
-    exits: dict[Node, list[tuple[int, Edge]]]  # for a node, its inputs that come from outside
+    own: range  # the sequence numbers of its nodes
+    exits: Exits  # empty until they are looked for
 
 
 def traced(
@@ -31,27 +41,50 @@ def traced(
 ) -> Call:
     first = next_sequence_number()
     value = function()
-    exits: dict[Node, list[tuple[int, Edge]]] = {}
-    if not (finds_exits and value.requires_grad):
-        return Call(value, leaf, exits)
-    if not value.grad_fn or sequence_number(value.grad_fn) not in range(
-        first, next_sequence_number()
-    ):
-        value = value.view_as(value)  # it is a captured tensor itself, and needs a node of ours
     own = range(first, next_sequence_number())
-    waiting: list[Any] = [value.grad_fn]
-    seen = set(waiting)
+    if value.requires_grad and not (value.grad_fn and sequence_number(value.grad_fn) in own):
+        value = value.view_as(value)  # it is a captured tensor itself, and needs a node of ours
+        own = range(first, next_sequence_number())
+    call = Call(value, leaf, own, {})
+    if finds_exits:
+        _find_exits(call)
+    return call
+
+
+def _walk(
+    roots: Iterable[Node | None], is_inside: Callable[[Node, int], bool]
+) -> tuple[set[Node], Exits]:
+    """The nodes that can be reached from the roots, and the edges at which the way ends."""
+    waiting: list[Any] = [x for x in roots if x]
+    seen, exits = set(waiting), Exits()
     while waiting:
         node = waiting.pop()
         for position, (source, index) in enumerate(node.next_functions):
             if source is None or source in seen:
                 continue
-            if sequence_number(source) in own:
+            if is_inside(source, index):
                 seen.add(source)
                 waiting.append(source)
-            elif leaf is None or getattr(source, "variable", None) is not leaf:
+            else:
                 exits.setdefault(node, []).append((position, (source, index)))
-    return Call(value, leaf, exits)
+    return seen, exits
+
+
+def _walk_call(call: Call) -> tuple[set[Node], Exits]:
+    own, leaf = call.own, call.leaf
+
+    def is_inside(node: Node, _: int) -> bool:
+        return sequence_number(node) in own or getattr(node, "variable", node) is leaf
+
+    return _walk([call.value.grad_fn], is_inside)
+
+
+def nodes_of(call: Call) -> set[Node]:
+    return _walk_call(call)[0]
+
+
+def _find_exits(call: Call) -> None:
+    call.exits.update(_walk_call(call)[1])
 
 
 def _edges_of(call: Call) -> dict[Edge, None]:
@@ -59,10 +92,10 @@ def _edges_of(call: Call) -> dict[Edge, None]:
 
 
 def _hook_exits(
-    calls: Iterable[Call], exchange: Callable[[Edge, torch.Tensor], torch.Tensor | None]
+    graphs: Iterable[Exits], exchange: Callable[[Edge, torch.Tensor], torch.Tensor | None]
 ) -> Iterator[Any]:
-    for call in calls:
-        for node, exits in call.exits.items():
+    for graph in graphs:
+        for node, exits in graph.items():
 
             def hook(gradients: Any, _: Any, exits: Any = exits) -> Any:
                 changed = list(gradients)
@@ -83,9 +116,46 @@ def products(
     with torch.enable_grad():
         values = torch.stack([call.value for call in calls])
         total = (values * seeds.to(values)).sum()
-    totals: Totals = {}
     if not total.requires_grad or not (leaves or edges):
-        return [torch.zeros_like(leaf) for leaf in leaves], totals
+        return [torch.zeros_like(leaf) for leaf in leaves], {}
+    found, totals = _partials(total, leaves, edges, (call.exits for call in calls), False)
+    pairs = zip(found, leaves, strict=True)
+    return [torch.zeros_like(leaf) if x is None else x for x, leaf in pairs], totals
+
+
+def differentiated(
+    edges: Sequence[Edge], total: torch.Tensor | float, leaves: Sequence[torch.Tensor], twice: bool
+) -> tuple[Sequence[torch.Tensor | None], "Flow"]:
+    """The gradients in some leaves and for each edge, of a sum over calls or their gradients.
+
+    With `twice`, they can be differentiated again.
+    """
+    if not (isinstance(total, torch.Tensor) and total.requires_grad and (leaves or edges)):
+        return [None] * len(leaves), [None] * len(edges)
+    known = set(edges)
+
+    def walk(*tensors: torch.Tensor | None) -> tuple[set[Node], Exits]:
+        roots = [x.grad_fn for x in tensors if x is not None]
+        return _walk(roots, lambda node, index: (node, index) not in known)
+
+    found, totals = _partials(total, leaves, edges, (walk(x)[1] for x in [total]), twice)
+    # Autograd would raise only if such a node led to the leaves, which it does not.
+    if twice and any(x.name().endswith("::Error") for x in walk(*found, *totals.values())[0]):
+        raise NotImplementedError(
+            "solve has no second derivative of an f that uses a once_differentiable Function"
+        )
+    return found, [totals.get(edge) for edge in edges]
+
+
+def _partials(
+    total: torch.Tensor,
+    leaves: Sequence[torch.Tensor],
+    edges: Sequence[Edge],
+    exits: Iterable[Exits],
+    create_graph: bool,
+) -> tuple[Sequence[torch.Tensor | None], Totals]:
+    """No gradient flows from one edge on to another from which it is derived."""
+    totals: Totals = {}
 
     def take(edge: Edge, gradient: torch.Tensor) -> torch.Tensor | None:
         if edge in totals:
@@ -96,27 +166,32 @@ def products(
 
     # Leaves without hooks cannot tell that they were asked, and asking is faster.
     is_unseen = all(is_leaf_without_hooks(node) for node, _ in edges)
-    handles = [] if is_unseen else list(_hook_exits(calls, take))
+    handles = [] if is_unseen else list(_hook_exits(exits, take))
     try:
         inputs: list[Any] = [*leaves, *(GradientEdge(*edge) for edge in edges)]
-        found = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True)
+        found = torch.autograd.grad(
+            total, inputs, retain_graph=True, create_graph=create_graph, allow_unused=True
+        )
     finally:
         for handle in handles:
             handle.remove()
     if is_unseen:
         totals = {x: y for x, y in zip(edges, found[len(leaves) :], strict=True) if y is not None}
-    pairs = zip(found, leaves, strict=False)
-    return [torch.zeros_like(leaf) if x is None else x for x, leaf in pairs], totals
+    return found[: len(leaves)], totals
 
 
 def _entries(gradient: torch.Tensor) -> np.ndarray:
-    dense = gradient.to_dense()
+    dense = gradient.detach().to_dense()
     real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
     return real.reshape(-1).to("cpu", torch.float64).numpy()
 
 
+def largest_entry(gradient: torch.Tensor) -> float:
+    return np.abs(_entries(gradient)).max(initial=0)
+
+
 def largest_entries(edges: Sequence[Edge], totals: Totals) -> list[float]:
-    return [np.abs(_entries(totals[x])).max(initial=0) if x in totals else 0.0 for x in edges]
+    return [largest_entry(totals[x]) if x in totals else 0.0 for x in edges]
 
 
 Flow = list[torch.Tensor | None]  # the gradient of each edge
@@ -145,7 +220,29 @@ class Graphs:
                 missing.difference_update(_edges_of(call))
                 self._outer.append(call)
         self.seeds: list[torch.Tensor] = []  # for each side, the gradient of each call's value
-        self._handles: list[Any] = []
+        self._waiting: dict[int, Totals] = {}  # for each backward pass, what is to be delivered
+        self._knows_edges = len(sides) > 1
+
+    def find_edges(self) -> None:
+        """Without a check, only second derivatives need them."""
+        if not self._knows_edges:
+            for call in self.sides[0]:
+                _find_exits(call)
+            self.edges = list({edge: None for call in self.sides[0] for edge in _edges_of(call)})
+            self._knows_edges = True
+
+    def are_repeated_by(self, calls: Sequence[Call], side: int) -> bool:
+        """Whether new calls at the same points use as many of the same tensors."""
+        pairs = zip(calls, self.sides[side], strict=True)
+        known = set(self.edges)
+        for call in calls:
+            if not call.exits:
+                _find_exits(call)
+        return all(
+            len(new := _edges_of(call)) == len(old := _edges_of(before))
+            and known & set(new) == known & set(old)
+            for call, before in pairs
+        )
 
     def source(self) -> torch.Tensor:
         return torch.stack([call.value for call in self._outer]).cpu()
@@ -167,20 +264,43 @@ class Graphs:
             )
         return flow, np.hstack(parts), np.cumsum([0, *(part.shape[1] for part in parts[:-1])])
 
+    def flow(self) -> Flow:
+        """The solution's, from the seeds."""
+        totals = products(self.sides[0], self.seeds[0], self.edges)[1]
+        return [totals.get(edge) for edge in self.edges]
+
     def source_gradient(self) -> torch.Tensor:
-        """The seeds; or, with a check, zeros that `deliver` adds to on their way."""
-        if len(self.sides) == 1:
-            return self.seeds[0]
+        """The seeds; or, with a check, zeros."""
+        return self.seeds[0] if len(self.sides) == 1 else self.zeros()
+
+    def zeros(self) -> torch.Tensor:
+        """A gradient of the source, for `deliver` to add to on its way."""
         value = self._outer[0].value
         return torch.zeros(len(self._outer), *value.shape, dtype=value.dtype, device="cpu")
 
     def deliver(self, gradients: Sequence[torch.Tensor | None]) -> None:
-        """Adds these, one for each edge, to the next gradients that leave the source's graph."""
-        for handle in self._handles:
-            handle.remove()
-        waiting = {x: y for x, y in zip(self.edges, gradients, strict=False) if y is not None}
+        """Adds these, one for each edge, to what leaves the source's graph in this pass."""
+        given = {x: y for x, y in zip(self.edges, gradients, strict=False) if y is not None}
+        if not given:
+            return
+        task, passes = backward_pass_id(), self._waiting
+        if task in passes:
+            waiting = passes[task]
+            waiting |= {x: waiting[x] + y if x in waiting else y for x, y in given.items()}
+            return
 
         def give(edge: Edge, gradient: torch.Tensor) -> torch.Tensor:
-            return waiting.pop(edge) + gradient if edge in waiting else gradient
+            if backward_pass_id() != task:
+                return gradient
+            # With create_graph they are zeros, which a second derivative need not pass through.
+            own = gradient.detach() if torch.is_grad_enabled() else gradient
+            return given.pop(edge) + own if edge in given else own
 
-        self._handles = list(_hook_exits(self._outer, give)) if waiting else []
+        def finish() -> None:
+            passes.pop(task).clear()
+            for handle in handles:
+                handle.remove()
+
+        passes[task] = given
+        handles = list(_hook_exits([call.exits for call in self._outer], give))
+        after_backward_pass(finish)

@@ -6,11 +6,14 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch.autograd.graph import Node
 
 from .._kernels.collocation import attach
 from .._kernels.cotangents import split
+from .._kernels.second_order import differentiable, refuse_changed_sources
 from .autograd_graphs import Graphs
-from .launcher import Launcher
+from .curvature import CollocationCurvature
+from .launcher import Gradients, Launcher
 from .refinement import checked_gradients
 from .right_side import Solution
 
@@ -28,12 +31,12 @@ def attach_gradients(
     if launcher.order and through_graphs[0].requires_grad and not launcher.wanted.order:
         raise ValueError("alpha(t) must use the tensors that need a gradient at every t")
     sources = [problem.y0.cpu(), None if problem.dy0 is None else problem.dy0.cpu(), alpha]
-    sources += [*launcher.side.sources(solution), *through_graphs]
+    sources += launcher.side.sources(solution)
     # Autograd holds the arrays, so that it frees them after the backward pass.
     bare, names = dataclasses.replace(solution, arrays={}), list(solution.arrays)
-    retreat = functools.partial(_retreat, launcher, bare, names, graphs)
+    retreat = functools.partial(_retreat, launcher, bare, names, graphs, sources)
     kept = list(solution.arrays.values())
-    states = attach(states, kept, retreat, sources)
+    states = attach(states, kept, retreat, sources + through_graphs)
     if not states.requires_grad and launcher.plan.check_stages:  # so no backward pass would say it
         _refuse_moving_jumps(launcher, solution)
     return states
@@ -55,28 +58,66 @@ def _tolerance(launcher: Launcher, solution: Solution) -> float:
     return max(10 * rtol, math.sqrt(rtol) / 10 * launcher.side.traits.has_kinks)
 
 
+def _gradients(launcher: Launcher, first: Solution, cotangent: torch.Tensor) -> Gradients:
+    if launcher.plan.check_stages:
+        return checked_gradients(launcher, first, cotangent, _tolerance(launcher, first))
+    return launcher.gradients(first, cotangent, False)
+
+
 def _retreat(
     launcher: Launcher,
     bare: Solution,
     names: list[str],
     graphs: list[Graphs],
+    sources: list[torch.Tensor | None],
     cotangent: torch.Tensor,
     kept: Sequence[torch.Tensor],
+    node: Node,
 ) -> Sequence[torch.Tensor | None]:
     """The gradients of the sources. Those of what a called function captures may go by hooks."""
     first = dataclasses.replace(bare, arrays=dict(zip(names, kept, strict=True)))
-    is_checked, side = launcher.plan.check_stages > 0, launcher.side
-    if is_checked:
+    if launcher.plan.check_stages:
         _refuse_moving_jumps(launcher, first)
+    if torch.is_grad_enabled():
+        refuse_changed_sources(node, sources)
+        return _differentiable_gradients(launcher, first, graphs, sources, cotangent)
     cotangents, results, delivered = split(cotangent), [], []
     for member in cotangents.members:
-        if is_checked:
-            found = checked_gradients(launcher, first, member, _tolerance(launcher, first))
-        else:
-            found = launcher.gradients(first, member, False)
+        found = _gradients(launcher, first, member)
         seeds = [own.source_gradient() for own in graphs]
-        results.append([*found.of_start, *side.source_gradients(found.of_f), *seeds])
+        results.append([*found.of_start, *launcher.side.source_gradients(found.of_f), *seeds])
         delivered.append(found.flows)
     for own, *totals in zip(graphs, *delivered, strict=True):
         own.deliver(cotangents.joined(totals))
     return cotangents.joined(results)
+
+
+def _differentiable_gradients(
+    launcher: Launcher,
+    first: Solution,
+    graphs: list[Graphs],
+    sources: list[torch.Tensor | None],
+    cotangent: torch.Tensor,
+) -> Sequence[torch.Tensor | None]:
+    for own in graphs:
+        own.find_edges()
+
+    @torch.no_grad()
+    def listed(member: torch.Tensor) -> tuple[list[torch.Tensor | None], Solution]:
+        """As CollocationCurvature lists them, and the solution that they are of."""
+        found = _gradients(launcher, first, member)
+        gradients = [*found.of_start, *launcher.side.source_gradients(found.of_f)]
+        for own, flow in zip(graphs, found.flows, strict=True):
+            gradients += flow if launcher.plan.check_stages else own.flow()
+        return gradients, found.solution
+
+    inputs, results = sources + [own.source() for own in graphs], []
+    cotangents, share = split(cotangent), _tolerance(launcher, first)
+    for member in cotangents.members:
+        known = member.detach().clone()
+        gradients, solution = listed(known)
+        curvature = CollocationCurvature(
+            launcher, first, solution, graphs, known, share, lambda x: listed(x)[0]
+        )
+        results.append(differentiable(gradients, curvature, member, inputs))
+    return curvature.of_sources(cotangents.joined(results))

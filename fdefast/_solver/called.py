@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,12 +14,16 @@ from .autograd_graphs import Call, Graphs, largest_entries, products, traced
 from .errors import SolverError, changed_function_error, moving_jump_error
 from .gates import Gating
 from .late_binding import frozen
-from .plan import Plan, or_wider
+from .plan import Control, Plan, or_wider
 from .problem import Times
 from .right_side import Block, Solution
 
 # The most of its step that an output stands for. What the nodes miss is narrower than their gaps.
 _WIDEST_PROBE = 0.1
+
+
+class Observer(Protocol):
+    def call(self, f: Callable[..., Any], arguments: list[torch.Tensor]) -> Any: ...
 
 
 class Caller:
@@ -47,7 +51,7 @@ class Caller:
         offset: float,
         time: float,
         y: torch.Tensor,
-        watch: _switches.Watch | Gating | None = None,
+        watch: Observer | None = None,
     ) -> torch.Tensor:
         arguments = self.arguments_at(offset, time, y)
         return self.plan.problem.checked(
@@ -89,7 +93,7 @@ class CalledSide(Caller):
             torch.is_autocast_enabled(y0.device.type),
         )
         # Only in an ordinary network is it sure that no root or logarithm follows a ReLU.
-        self._has_gates = (
+        self.has_gates = (
             traits.has_kinks and not traits.has_narrow_features and plan.check_stages > 0
         )
         self.probes_integrand = traits.reads_time or traits.has_narrow_features
@@ -118,12 +122,12 @@ class CalledSide(Caller):
                 products(graphs.sides[side][own], self.given[:stages])[0]
             )
 
-    def _calls_at(
+    def calls_at(
         self,
         offsets: Times,
         times: Times,
         states: torch.Tensor,
-        watch: _switches.Watch | Gating | None = None,
+        watch: Observer | None = None,
         fronts: _switches.FrontWatch | None = None,
     ) -> list[Call]:
         y0, calls = self.plan.problem.y0, []
@@ -141,11 +145,11 @@ class CalledSide(Caller):
         plan, panels, tapes = self.plan, solution.mesh.panels, solution.arrays
         offsets, times = plan.node_times(panels, plan.stages)
         watch = _switches.Watch() if self.traits.has_state_switches and plan.check_stages else None
-        gating = Gating() if self._has_gates else None
+        gating = Gating() if self.has_gates else None
         fronts = _switches.FrontWatch() if self.traits.has_fronts and plan.check_stages else None
         if fronts:  # one may lie before the first node
-            self._calls_at(np.zeros(1), np.full(1, plan.t0), self._start, None, fronts)
-        sides = [self._calls_at(offsets, times, tapes["tape"], watch or gating, fronts)]
+            self.calls_at(np.zeros(1), np.full(1, plan.t0), self._start, None, fronts)
+        sides = [self.calls_at(offsets, times, tapes["tape"], watch or gating, fronts)]
         if fronts:
             gaps = fronts.skipped(np.append(plan.t0, times), self.eps)
             solution.unresolved = np.logical_or.reduce(gaps.reshape(times.shape), axis=1)
@@ -162,7 +166,7 @@ class CalledSide(Caller):
         further = []
         if plan.check_stages:
             sides += [
-                self._calls_at(
+                self.calls_at(
                     *plan.node_times(panels, plan.check_stages), tapes["check_tape"], gating
                 )
             ]
@@ -173,7 +177,7 @@ class CalledSide(Caller):
         solution.graphs = Graphs(sides, further, first.graphs if first else None)
         if solution.graphs.has_new_edges:
             raise changed_function_error("f", plan.t0)
-        if not first and plan.check_stages:
+        if not first and isinstance(plan.how, Control):
             self.f = frozen(self.f)
             self._witness = offsets[-1, -1], times[-1, -1], sides[0][-1]
 
@@ -194,7 +198,7 @@ class CalledSide(Caller):
         firsts = (owners * plan.stages).tolist()
         states = [w @ known[k : k + len(w)] for w, k in zip(weights, firsts, strict=True)]
         times = np.clip(plan.t0 + offsets, *panels[owners, Panel.EARLIEST : Panel.LATEST + 1].T)
-        return self._calls_at(offsets, times, torch.stack(states))
+        return self.calls_at(offsets, times, torch.stack(states))
 
     @contextlib.contextmanager
     def as_in_forward_pass(self) -> Iterator[None]:
@@ -226,7 +230,7 @@ class CalledSide(Caller):
         self._solution, self._errors = solution, np.zeros((len(panels), len(graphs.edges)))
         if graphs.further:
             self._probes = self._outputs(panels)
-        return {"tensors": 0, "jump_count": 0, "gate_count": self._has_gates}
+        return {"tensors": 0, "jump_count": 0, "gate_count": self.has_gates}
 
     def _find_quadrature_error(self, graphs: Graphs, panel: int) -> None:
         plan, first = self.plan, panel * self.plan.stages

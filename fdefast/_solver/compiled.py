@@ -55,28 +55,28 @@ class CompiledSide:
             else None
         )
         like = torch.empty(0, dtype=dtype, device="cpu")
-        self._executable = recorded.program.executable(like, wanted)
-        self._pool = self._numbers(like)
-        self._inputs = None
+        self.executable = recorded.program.executable(like, wanted)
+        self.pool = self._numbers(like)
+        self.inputs = None
         if self._samples is not None:
-            self._inputs = self._samples.detach().to(dtype, copy=True).contiguous()
-        self._forward = self._executable.forward
+            self.inputs = self._samples.detach().to(dtype, copy=True).contiguous()
+        self._forward = self.executable.forward
         if len(plan.problem.y0) == 1:
             self._forward = recorded.program.across_points(like, plan.stages) or self._forward
         self._moving = np.zeros(0, np.int64)  # among the switches, in the order of their offsets
-        self._jumps = np.zeros(0)
+        self.jumps = np.zeros(0)
         self.arguments: dict[str, Any] = {
             "called": False,
             "probes_outputs": traits.reads_time or traits.has_narrow_features,
             "may_jump": traits.has_state_switches,
-            "inputs": self._inputs,
-            **self._forward.arguments(self._pool),
+            "inputs": self.inputs,
+            **self._forward.arguments(self.pool),
             **plan.stops(dtype, *([self._switch_stops()] if finds_switches else [])),
         }
 
     @torch.no_grad()
     def _numbers(self, like: torch.Tensor) -> torch.Tensor:
-        pool = self._executable.pool(tuple(self._tensors), self._recorded.numbers, like)
+        pool = self.executable.pool(tuple(self._tensors), self._recorded.numbers, like)
         own = self._plan.problem.y0.dtype
         if own is not like.dtype and self.traits.has_kinks:
             # `y > 0.1` must still be false at the float32 nearest to 0.1. Times keep their digits.
@@ -88,16 +88,16 @@ class CompiledSide:
         plan, graph = self._plan, self._graph
         batch, end = len(plan.problem.y0), plan.t0 + plan.span
         self._switches = found = _switches.find_switches(
-            graph, batch, self._pool, plan.t0, end, plan.knots, self._inputs
+            graph, batch, self.pool, plan.t0, end, plan.knots, self.inputs
         )
         moving = np.zeros_like(found.jumps)
         if self._differentiates:
-            learnt = self._executable.learnt_mask
+            learnt = self.executable.learnt_mask
             moving = _switches.moving(graph, found, learnt, needs_gradient(self._samples))
         rows = stops.at_switches(plan.problem, found, moving)
         self._moving = np.flatnonzero(moving)
         self._moving = self._moving[np.argsort(rows[self._moving, 0], kind="stable")]
-        self._jumps = rows[self._moving, 0]
+        self.jumps = rows[self._moving, 0]
         return rows
 
     def answer(self, request: int, index: int) -> None:
@@ -117,7 +117,7 @@ class CompiledSide:
     def _tiles(self, solution: Solution) -> Iterator[tuple[range, Times, torch.Tensor]]:
         """The rows of each, the times of its nodes, and the states there."""
         plan, mesh, y0 = self._plan, solution.mesh, self._plan.problem.y0
-        size, stages = self._executable.forward.layout.tile if len(y0) > 1 else 1, plan.stages
+        size, stages = self.executable.forward.layout.tile if len(y0) > 1 else 1, plan.stages
         tape = solution.arrays["tape"].view(-1, size, y0[0].numel())
         times = plan.node_times(mesh.panels, stages)[1].ravel()
         for tile, (first, end) in enumerate(zip(mesh.starts, mesh.starts[1:], strict=False)):
@@ -134,9 +134,9 @@ class CompiledSide:
         y0 = plan.problem.y0.detach().cpu().reshape(1, len(plan.problem.y0), -1)
         for rows, times, states in self._tiles(solution):
             gaps = _switches.skipped_fronts(
-                *(self._graph, self._pool, rows, np.append(plan.t0, times)),
+                *(self._graph, self.pool, rows, np.append(plan.t0, times)),
                 torch.cat([y0[:, rows.start : rows.stop], states]),
-                *(plan.knots, self._inputs, self.eps, plan.t0),
+                *(plan.knots, self.inputs, self.eps, plan.t0),
             )
             found.append(gaps.reshape(-1, plan.stages).any(1))
         return np.concatenate(found)
@@ -147,27 +147,34 @@ class CompiledSide:
         plan = self._plan
         for rows, times, states in self._tiles(solution):
             time = _switches.first_state_jump(
-                *(self._graph, self._pool, rows, times, states),
-                *(plan.knots, self._inputs, self.eps, plan.t0),
+                *(self._graph, self.pool, rows, times, states),
+                *(plan.knots, self.inputs, self.eps, plan.t0),
             )
             if time is not None:
                 raise moving_jump_error(time, "y")
 
     def adjoint_arguments(self, solution: Solution, finds_errors: bool) -> dict[str, Any]:
-        own = self._executable.forward  # it saves what the reverse needs
+        own = self.executable.forward  # it saves what the reverse needs
         return {
-            **({} if own is self._forward else own.arguments(self._pool)),
-            **self._executable.reverse_arguments(self._pool),
+            **({} if own is self._forward else own.arguments(self.pool)),
+            **self.executable.reverse_arguments(self.pool),
             "spare": _SPARE,
             "tensors": len(self._tensors),
-            "jumps": torch.from_numpy(self._jumps),
-            "jump_count": len(self._jumps),
+            "jumps": torch.from_numpy(self.jumps),
+            "jump_count": len(self.jumps),
         }
 
+    def tangent_arguments(self) -> dict[str, Any]:
+        """They replace those of the adjoint, for products with the Jacobian itself."""
+        tangent, shared = self.executable.tangent, self._graph.pool_size + len(self._graph.literals)
+        further = self.pool.new_tensor(tangent.literals[len(self._graph.literals) :])
+        pool = torch.cat([self.pool[:shared], further])
+        return tangent.forward.arguments(pool) | tangent.reverse_arguments(pool)
+
     def blocks(self, solution: Solution, made: Arrays, shared: Times) -> list[Block]:
-        executable, count = self._executable, len(self._tensors)
-        of_pool, of_samples = shared[:, : len(self._pool)], shared[:, len(self._pool) + _SPARE :]
-        if len(self._jumps):
+        executable, count = self.executable, len(self._tensors)
+        of_pool, of_samples = shared[:, : len(self.pool)], shared[:, len(self.pool) + _SPARE :]
+        if len(self.jumps):
             self._add_switch_gradients(made["at_jumps"], of_pool, of_samples)
         errors = made["errors"].numpy().reshape(-1, count + 2) if "errors" in made else None
         learnt, offsets = executable.learnt_indices, executable.offsets
@@ -186,24 +193,24 @@ class CompiledSide:
     def _add_switch_gradients(
         self, at_jumps: torch.Tensor, of_pool: Times, of_samples: Times
     ) -> None:
-        shape = (len(of_pool), len(self._jumps), 2, len(self._plan.problem.y0), -1)
-        learnt = self._executable.learnt_mask.numpy()[: self._graph.pool_size]
+        shape = (len(of_pool), len(self.jumps), 2, len(self._plan.problem.y0), -1)
+        learnt = self.executable.learnt_mask.numpy()[: self._graph.pool_size]
         for row, found in enumerate(at_jumps.view(shape)):
             states, impulses = found.unbind(1)
             pool, samples = _switches.switch_gradients(
-                *(self._graph, self._switches, self._moving, self._pool, self._plan.knots),
-                *(self._inputs, states, impulses),
+                *(self._graph, self._switches, self._moving, self.pool, self._plan.knots),
+                *(self.inputs, states, impulses),
             )
             of_pool[row, : len(learnt)] += np.where(learnt, pool.numpy()[: len(learnt)], 0)
             if samples is not None and of_samples.size:
                 of_samples[row] += samples.numpy().ravel()
 
     def source_gradients(self, blocks: list[Block]) -> list[torch.Tensor | None]:
-        dtype, executable = self._plan.problem.y0.dtype, self._executable
+        dtype, executable = self._plan.problem.y0.dtype, self.executable
         own = [torch.from_numpy(block.values[0]) for block in blocks]
         of_samples = None
-        if self._inputs is not None and len(own) > any(executable.learnt):
-            of_samples = own[-1].view(self._inputs.shape)
+        if self.inputs is not None and len(own) > any(executable.learnt):
+            of_samples = own[-1].view(self.inputs.shape)
         if not any(executable.learnt):
             return [of_samples, *[None] * len(self._tensors)]
         return [of_samples, *executable.split(cast(own[0], dtype))]

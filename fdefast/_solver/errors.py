@@ -17,9 +17,11 @@ def moving_jump_error(time: float, cause: str, name: str = "f") -> SolverError:
     )
 
 
-def changed_function_error(name: str, time: float) -> SolverError:
+def changed_function_error(
+    name: str, time: float, cause: str = "the gradient needs shorter steps than the values did"
+) -> SolverError:
     return SolverError(
-        f"the gradient needs shorter steps than the values did, so the backward pass called {name} "
-        "again, but it has changed since the solve. Call backward before you change what it uses.",
+        f"{cause}, so the backward pass called {name} again, but it has changed since the solve. "
+        "Call backward before you change what it uses.",
         time,
     )

@@ -7,8 +7,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .._kernels.collocation import node_table
-from .._kernels.native import launch
+from .._kernels.collocation import gates
 
 _RELUS = {torch.relu, torch.Tensor.relu, functional.relu, functional.leaky_relu}
 _IN_PLACE = {torch.relu_, torch.Tensor.relu_}
@@ -48,21 +47,10 @@ class Gating(TorchFunctionMode):
         """Once f has been called at the nodes of whole panels, in order."""
         shapes = {tuple([relu.margin.shape for relu in call]) for call in self._calls}
         for relus in zip(*self._calls, strict=True) if len(shapes) == 1 else ():
-            gates = torch.stack([relu.margin for relu in relus]).cpu()
-            gates = gates if gates.dtype is torch.float64 else gates.float()
-            panels, count = len(relus) // stages, relus[0].margin.numel()
-            table = node_table(stages)
-            launch(
-                "gates",
-                gates,
-                margins=gates,
-                stages=stages,
-                nodes=table,
-                panels=panels,
-                count=count,
-            )
+            margins = torch.stack([relu.margin for relu in relus])
+            made = gates(margins.view(-1, stages, margins[0].numel()), stages).view(margins.shape)
             if leak := relus[0].leak:
-                gates.mul_(1 - leak).add_(leak)
-            for relu, gate in zip(relus, gates.to(relus[0].slope), strict=True):
+                made.mul_(1 - leak).add_(leak)
+            for relu, gate in zip(relus, made.to(relus[0].slope), strict=True):
                 relu.slope.data.copy_(gate)  # unlike an ordinary write, autograd lets this pass
         self._calls.clear()

@@ -57,11 +57,11 @@ class Launcher:
         self._alpha_shape = alpha.shape
         self._y0 = problem.y0.detach().to("cpu", side.dtype, copy=any(wanted))
         self._dy0 = None if problem.dy0 is None else problem.dy0.detach().to(self._y0)
-        self._orders = np.empty(self._y0.shape)
-        self._orders[:] = alpha.numpy(force=True)
+        self.orders = np.empty(self._y0.shape)
+        self.orders[:] = alpha.numpy(force=True)
         self._arguments = plan.arguments | side.arguments
         self._arguments["allows_fronts"] = allows_fronts  # see csrc/collocation/noise.h
-        self._arguments["alpha"] = torch.from_numpy(self._orders)
+        self._arguments["alpha"] = torch.from_numpy(self.orders)
         if order and "points" not in self._arguments:
             self._arguments["points"] = torch.from_numpy(np.zeros(Points.NUMBERS))
 
@@ -71,11 +71,13 @@ class Launcher:
         else:
             self.side.answer(request, index)
 
-    def _run(self, kernel: str, tightening: float, **own: Any) -> dict[str, torch.Tensor]:
-        side = self.side
+    def launch(
+        self, kernel: str, tightening: float, callback: Any = None, **own: Any
+    ) -> dict[str, torch.Tensor]:
+        side, callback = self.side, callback or self._answer
         accuracy = self.plan.accuracy(side.eps, side.traits.has_kinks, self._strictness, tightening)
         arguments = self._arguments | accuracy | own
-        return run(kernel, self._y0, self.plan.explain, callback=self._answer, **arguments)
+        return run(kernel, self._y0, self.plan.explain, callback=callback, **arguments)
 
     def new_states(self) -> torch.Tensor:
         batch, *shape = self._y0.shape
@@ -91,7 +93,7 @@ class Launcher:
     ) -> Solution:
         """Fills `states`. With a mesh, the steps are those."""
         given = {name: torch.from_numpy(x) for name, x in mesh._asdict().items()} if mesh else {}
-        made = self._run(
+        made = self.launch(
             "collocation_solve",
             tightening,
             y0=self._y0,
@@ -120,7 +122,7 @@ class Launcher:
     def gradients(
         self, solution: Solution, cotangent: torch.Tensor, finds_errors: bool
     ) -> Gradients:
-        made = self._run(
+        made = self.launch(
             "collocation_adjoint",
             solution.tightening,
             states_gradient=cast(cotangent, self._y0.dtype),
@@ -139,7 +141,7 @@ class Launcher:
         of_f = self.side.blocks(solution, made, rows[:, : -3 * count])
         blocks = [Block(of_start[:, 0], _WHOLE)] if self.wanted.y0 else []
         if self.wanted.dy0:
-            blocks += [Block(of_start[:, 1] * (self._orders.ravel() > 1), _WHOLE)]
+            blocks += [Block(of_start[:, 1] * (self.orders.ravel() > 1), _WHOLE)]
         if self.order:
             blocks += [self.order.block(solution, made)]
         elif self.wanted.order:

@@ -177,6 +177,13 @@ def _with_fronts_resolved(launcher: Launcher, first: Solution) -> Solution:
     return solution
 
 
+def halved(launcher: Launcher, first: Solution, solution: Solution) -> Solution:
+    """In the backward pass: the solution with every step cut in two."""
+    pieces, checks = np.full(len(solution.mesh.panels), 2), launcher.plan.tuning.checks
+    mesh = cut(solution.mesh, pieces, checks.graded_pieces)
+    return _solve_again(launcher, first, mesh, solution.tightening * _TIGHTENING)
+
+
 def _solve_again(
     launcher: Launcher, first: Solution, mesh: Mesh, tightening: float, jitter: float = 0
 ) -> Solution:
