@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ._operators.gauss_jacobi import gauss_jacobi
     from ._operators.mittag_leffler import mittag_leffler
     from ._solver.errors import SolverError
+    from ._solver.inputs import Held
     from ._solver.path import last_path
     from ._solver.solve import solve
 
@@ -55,6 +56,7 @@ _HOMES = {
     "gauss_jacobi": "_operators.gauss_jacobi",
     "mittag_leffler": "_operators.mittag_leffler",
     "SolverError": "_solver.errors",
+    "Held": "_solver.inputs",
     "last_path": "_solver.path",
     "solve": "_solver.solve",
 }
@@ -63,6 +65,7 @@ __all__ = [
     "Discovery",
     "Equation",
     "FitResult",
+    "Held",
     "History",
     "Library",
     "Model",

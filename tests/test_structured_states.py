@@ -126,3 +126,20 @@ def test_members_without_a_batch_share_no_axis():
     torch.testing.assert_close(layout.unpack(packed), state)
     history = layout.unpack(torch.stack([packed] * 4, 1))
     assert [x.shape for x in history] == [(4, 2, 3), (4,), (4, 5)]
+
+
+def test_a_neural_fde_passes_structures_and_inputs_on():
+    class Field(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 2)
+
+        def forward(self, t, y, u):
+            return {"x": self.layer(y["x"]) + u, "cost": y["x"].square().sum(1)}
+
+    model, u = fdefast.NeuralFDE(Field(), [0.6, 1.0], h=0.1), fdefast.Held(T)
+    y = model(T + 1, {"x": T.new_ones(3, 2), "cost": 0}, u, t0=0)
+    y0, alpha = {"x": torch.ones(3, 2), "cost": 0}, {"x": 0.6, "cost": 1.0}
+    torch.testing.assert_close(y, fdefast.solve(model.f, T + 1, y0, alpha, 0.1, t0=0, u=u))
+    y["cost"].sum().backward()
+    assert model.order.grad.abs().min() > 0

@@ -23,14 +23,22 @@ class March {
         plan_(system_.plan),
         accept_(std::move(accept)) {}
 
+  // A stop between two points of the grid cuts that step in two.
   void by_fixed_steps() {
-    while (accepted < plan_.steps) {
-      // The last output may lie beyond the last step, by rounding.
-      const double end = accepted + 1 == plan_.steps ? kInfinity : plan_.max_step * (accepted + 1);
-      const Panel panel{plan_.max_step * accepted, end, -kInfinity, kInfinity, kSmooth};
-      stepper_.open(panel);
-      if (!stepper_.converges()) fail(kDiverged, panel);
-      close(panel);
+    const std::vector<Stop> stops = plan_.stops_of(system_.first_row, system_.columns.rows);
+    double t = 0;
+    int64_t next = 1;
+    for (auto from = stops.begin(), to = from + 1; to != stops.end(); ++from, ++to) {
+      while (t < to->offset) {
+        const double point = plan_.max_step * next, end = lesser(point, to->offset);
+        // The last output may lie beyond the last step, by rounding.
+        const Panel panel{t, end == plan_.method.span ? kInfinity : end, from->after, to->before,
+                          kSmooth};
+        stepper_.open(panel);
+        if (!stepper_.converges()) fail(kDiverged, panel);
+        close(panel);
+        next += end == point, t = end;
+      }
     }
   }
 

@@ -77,8 +77,12 @@ struct Plan {
 
   const double* orders_from(int64_t row) const { return alpha ? alpha + row * width : nullptr; }
 
-  // Fixed steps all have one length, to the last bit, so that they share their weights.
-  double length(const Panel& panel) const { return steps ? max_step : panel.h(); }
+  // Fixed steps that no stop cuts have one length, to the last bit, so they share their weights.
+  double length(const Panel& panel) const {
+    if (!steps) return panel.h();
+    const double end = lesser(panel.end, method.span), h = end - panel.start;
+    return std::abs(h - max_step) <= kSameTime * end ? max_step : h;
+  }
 
   Points nodes_of(const Panel& panel, const Nodes& nodes) const {
     Points points;

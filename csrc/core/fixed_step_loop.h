@@ -16,8 +16,10 @@ struct FixedStepLoop {
   int64_t batch;
   int width, columns;
   Method method;
-  int64_t steps, evaluations, input_stride;
-  const T* inputs;  // (1 or batch, steps + 1, inputs)
+  int64_t steps, evaluations;
+  bool by_evaluation;  // each has its own input, which otherwise goes with the point of the grid
+  int64_t input_count, input_stride;
+  const T* inputs;  // (1 or batch, input_count, inputs)
   T* tape;          // (tiles, evaluations, saved_count); null if there will be no adjoint
   Arena arena;
   Arena::Place spare, scheme_memory;
@@ -30,9 +32,11 @@ struct FixedStepLoop {
         method(call, batch * width),
         steps(method.steps),
         evaluations(method.evaluations),
-        input_stride(call.integer("input_rows") > 1 ? (steps + 1) * program.input_width : 0),
+        by_evaluation(call.integer("inputs_by_evaluation")),
+        input_count(by_evaluation ? evaluations : steps + 1),
+        input_stride(call.integer("input_rows") > 1 ? input_count * program.input_width : 0),
         inputs(call.array<T>("inputs",
-                             (batch - 1) * input_stride + (steps + 1) * program.input_width)),
+                             (batch - 1) * input_stride + input_count * program.input_width)),
         tape(call.optional<T>("tape",
                               ceil_div(batch, program.tile) * evaluations * program.saved_count)),
         arena(program.shared_budget),
@@ -47,13 +51,15 @@ struct FixedStepLoop {
     return arena.take(round_up(count, kLanes<T>) * sizeof(U));
   }
 
-  FDE_DEVICE void set_time(const Team& team, const Tile<T>& tile, T* registers, int64_t n) const {
+  FDE_DEVICE void set_time(const Team& team, const Tile<T>& tile, T* registers, int64_t n,
+                           int64_t e) const {
     if (program.time >= 0) {
       const Pack<T> t = splat(T(method.time(n)));
       team.each<T>(tile.size, [&](int i) { store(registers + program.time + i, t); });
     }
     if (const int count = program.input_width; program.inputs >= 0) {
-      tile.read(team, registers + program.inputs, inputs + n * count, input_stride, count);
+      const T* from = inputs + (by_evaluation ? e : n) * count;
+      tile.read(team, registers + program.inputs, from, input_stride, count);
     }
   }
 
@@ -134,8 +140,8 @@ struct FixedStepSolve : FixedStepLoop<T, Method> {
       const int64_t slot = method.slot(e, stages);
       if (this->polls_at(e) && !proceed(double(e) / double(rows))) return false;
       if (!Method::kIsTableau || e < evaluations) {
-        if (stages == 1 || uint64_t(e) % stages == 1 || e == 0)
-          this->set_time(team, tile, machine.registers, uint64_t(e + stages - 1) / stages);
+        if (stages == 1 || uint64_t(e) % stages == 1 || e == 0 || this->by_evaluation)
+          this->set_time(team, tile, machine.registers, uint64_t(e + stages - 1) / stages, e);
         Machine<T>::run(machine, team, e & 1);
         if (tape)
           Loop::copy(team, tape + e * saved_count, machine.registers + program.saved, saved_count);
@@ -158,14 +164,15 @@ struct FixedStepSolve : FixedStepLoop<T, Method> {
 template <class T, class Method>
 struct FixedStepAdjoint : FixedStepLoop<T, Method> {
   using Loop = FixedStepLoop<T, Method>;
-  using Loop::program, Loop::method, Loop::batch, Loop::steps, Loop::width, Loop::columns;
+  using Loop::by_evaluation, Loop::input_count;
+  using Loop::program, Loop::method, Loop::batch, Loop::width, Loop::columns;
   static constexpr int kTotals = Method::kTotals, kLongestSum = 256;
 
   const T* states_gradient;
   int64_t gradient_count;
   double* gradients;      // (tasks, gradient_count): each task's share for the matrices
   T* totals;              // (kTotals, batch, width)
-  T* inputs_gradient;     // (batch, steps + 1, inputs)
+  T* inputs_gradient;     // (batch, input_count, inputs)
   T* constants_gradient;  // (batch, constants)
   // Where a tableau needs its gradient: (rows, batch, width) and (evaluations, batch, width).
   T *point_gradients, *values;
@@ -180,7 +187,7 @@ struct FixedStepAdjoint : FixedStepLoop<T, Method> {
         inputs_gradient(
             program.input_gradient < 0
                 ? nullptr
-                : call.output<T>("inputs_gradient", batch * (steps + 1) * program.input_width)),
+                : call.output<T>("inputs_gradient", batch * input_count * program.input_width)),
         constants_gradient(
             program.constant_gradient < 0
                 ? nullptr
@@ -221,9 +228,9 @@ struct FixedStepAdjoint : FixedStepLoop<T, Method> {
     const int64_t last = this->evaluations - 1, rows = method.rows, stride = method.outputs * width;
 
     auto finish_inputs = [&](int64_t n) {
-      if (!inputs_gradient || n > steps) return;
+      if (!inputs_gradient || n >= input_count) return;
       const int count = program.input_width;
-      tile.write(team, inputs_gradient + n * count, (steps + 1) * count, input_sum, count);
+      tile.write(team, inputs_gradient + n * count, input_count * count, input_sum, count);
       team.each<T>(input_columns, [&](int i) { store(input_sum + i, V{}); });
     };
 
@@ -250,8 +257,9 @@ struct FixedStepAdjoint : FixedStepLoop<T, Method> {
       });
       if (keeps) tile.write(team, point_gradients + e * batch * width, width, spare, width);
       if (e > last) continue;
-      if (!is_guess) finish_inputs(n + 1);
-      if (!is_guess || e == last) this->set_time(team, tile, registers, n);
+      const bool is_new = !is_guess || by_evaluation;
+      if (is_new) finish_inputs((by_evaluation ? e : n) + 1);
+      if (is_new || e == last) this->set_time(team, tile, registers, n, e);
       team.sync();  // the span's members are not those of the registers in it
       Loop::copy(team, registers + program.saved, tape + e * program.saved_count,
                  program.saved_count);

@@ -22,6 +22,11 @@ class Recorded(NamedTuple):
     originals: tuple[torch.Tensor, ...]  # the same, but attached if they move a switch, as in t > p
 
 
+def are_by_evaluation(inputs: torch.Tensor | None, scheme: Scheme) -> bool:
+    """Whether each evaluation has its own input, rather than that of its point of the grid."""
+    return inputs is not None and inputs.shape[1] > scheme.steps + 1
+
+
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -40,6 +45,7 @@ class _Solve(torch.autograd.Function):
         pool = ctx.executable.pool(tensors, recorded.numbers, y0)
         ctx.scheme, ctx.shared = scheme, scheme.arguments(y0)
         ctx.shared["input_rows"] = 0 if inputs is None else len(inputs)
+        ctx.shared["inputs_by_evaluation"] = are_by_evaluation(inputs, scheme)
 
         batch, *shape = ctx.shape = y0.shape
         states = empty((batch, scheme.outputs, *shape), y0)

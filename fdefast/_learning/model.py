@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._solver.solve import solve
+from .._solver.structure import Layout, is_structured
 from .arguments import float_array, read_alpha_bounds
 
 STEP_OPTIONS = ("method", "h", "rtol", "atol", "breakpoints", "max_step")
@@ -22,8 +23,8 @@ class NeuralFDE(nn.Module):
     Args:
         f: Any module or function that `solve` takes.
         alpha: The order, or where learning it starts: a number, one for each component of the
-            state, or a module from (n, 1) times to (n, 1) numbers, which a sigmoid takes into the
-            bounds.
+            state (each member, of a tuple or dict), or a module from (n, 1) times to (n, 1)
+            numbers, which a sigmoid takes into the bounds.
         learn_alpha: False keeps the order as it is.
         alpha_bounds: The order stays between these, whatever the optimiser does. Above 1 it needs
             `dy0`.
@@ -34,7 +35,7 @@ class NeuralFDE(nn.Module):
 
     def __init__(
         self,
-        f: Callable[..., Tensor],
+        f: Callable[..., Any],
         alpha: Any = 0.99,
         *,
         learn_alpha: bool = True,
@@ -86,16 +87,26 @@ class NeuralFDE(nn.Module):
             raise ValueError(f"alpha must give one order for each time, not {tuple(share.shape)}")
         return _clamped(low + (high - low) * share, low, high).reshape(t.shape)
 
-    def forward(self, t: Any, y0: Any, u: Any = None, dy0: Any = None, **options: Any) -> Tensor:
-        """The solution at `t`, (batch, times, ...). `options` replace the model's for this call.
+    def forward(self, t: Any, y0: Any, u: Any = None, dy0: Any = None, **options: Any) -> Any:
+        """The solution at `t`, as `solve` gives it. `options` are `t0`, or replace the model's.
 
         As `y0` is often data, it is brought to the dtype and device of f's weight matrices.
         """
         like = next((p for p in self.parameters_of_f() if p.ndim > 1), None)
-        if like is not None:
-            start = y0 if isinstance(y0, Tensor) else torch.from_numpy(float_array("y0", y0))
-            y0 = start.to(like)
-        return solve(self.f, t, y0, self.alpha, u=u, dy0=dy0, **(self.options | options))
+        alpha = self.alpha
+        if is_structured(y0):
+            layout = Layout(y0)
+            y0 = layout.build(_like(x, like) for x in layout.members(y0))
+            if isinstance(alpha, Tensor) and alpha.numel() > 1:
+                if alpha.shape != (count := len(layout.shapes),):
+                    raise ValueError(
+                        f"alpha must be one number, or one for each of the {count} members of y0, "
+                        f"not shape {tuple(alpha.shape)}"
+                    )
+                alpha = layout.build(alpha)
+        else:
+            y0 = _like(y0, like)
+        return solve(self.f, t, y0, alpha, u=u, dy0=dy0, **(self.options | options))
 
     def parameters_of_f(self) -> Iterator[Tensor]:
         return self.f.parameters() if isinstance(self.f, nn.Module) else iter(())
@@ -108,6 +119,12 @@ class NeuralFDE(nn.Module):
         if isinstance(self.order, Tensor) and not self.order.is_meta:
             shown = {"alpha": self.alpha.detach().cpu().double().numpy().round(4), **shown}
         return ", ".join(f"{name}={value}" for name, value in shown.items())
+
+
+def _like(y0: Any, like: Tensor | None) -> Any:
+    if like is None:
+        return y0
+    return (y0 if isinstance(y0, Tensor) else torch.from_numpy(float_array("y0", y0))).to(like)
 
 
 def _clamped(x: Tensor, low: float, high: float) -> Tensor:

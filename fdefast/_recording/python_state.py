@@ -27,6 +27,11 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}  # their code knows no
 _ITEM = ""  # the name of what goes by the names of its holder
 
 
+def is_own_wrapper(f: types.FunctionType) -> bool:
+    """Whether it is one of those that solve puts round the user's f, several deep."""
+    return str(f.__module__).startswith("fdefast._solver.")
+
+
 def code_of(f: Any) -> object:
     """Cheaply tells functions apart that are written differently, or wrap different ones."""
     if isinstance(f, types.MethodType | functools.partial):
@@ -34,6 +39,8 @@ def code_of(f: Any) -> object:
     if not isinstance(f, types.FunctionType):
         return type(f)
     wrapped = [x for _, x in _cells(f)]
+    if is_own_wrapper(f):
+        return f.__code__, *map(code_of, wrapped)
     return f.__code__, *[x.__code__ if type(x) is types.FunctionType else type(x) for x in wrapped]
 
 

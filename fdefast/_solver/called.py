@@ -197,8 +197,8 @@ class CalledSide(Caller):
         weights = torch.from_numpy(lagrange(np.append(0, nodes(plan.stages)), places))
         firsts = (owners * plan.stages).tolist()
         states = [w @ known[k : k + len(w)] for w, k in zip(weights, firsts, strict=True)]
-        times = np.clip(plan.t0 + offsets, *panels[owners, Panel.EARLIEST : Panel.LATEST + 1].T)
-        return self.calls_at(offsets, times, torch.stack(states))
+        limits = panels[owners, Panel.EARLIEST : Panel.LATEST + 1].T
+        return self.calls_at(*plan.within(offsets, *limits), torch.stack(states))
 
     @contextlib.contextmanager
     def as_in_forward_pass(self) -> Iterator[None]:

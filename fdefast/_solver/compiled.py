@@ -95,6 +95,7 @@ class CompiledSide:
             learnt = self.executable.learnt_mask
             moving = _switches.moving(graph, found, learnt, needs_gradient(self._samples))
         rows = stops.at_switches(plan.problem, found, moving)
+        rows = stops.onto_ramps(rows, plan.ramps) if plan.ramps else rows
         self._moving = np.flatnonzero(moving)
         self._moving = self._moving[np.argsort(rows[self._moving, 0], kind="stable")]
         self.jumps = rows[self._moving, 0]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._kernels.compiled_loop import Recorded, solve_compiled
+from .._kernels.compiled_loop import Recorded, are_by_evaluation, solve_compiled
 from .._kernels.native import has_kernels
 from .._kernels.scheme import Modes, Scheme
 from .._kernels.stepper import Stepper
@@ -74,12 +74,14 @@ def run_called(
         assert isinstance(scheme, Tableau)
         stepper = TorchTableauStepper(scheme, y0, drift)
     at_nodes = None if inputs is None else inputs.expand(len(y0), -1, -1).unbind(1)
+    by_evaluation = are_by_evaluation(inputs, scheme)
     point = y0 if known else y0.clone()
     for evaluation, time in enumerate(_evaluation_times(scheme, y0)):
         if evaluation < len(known):
             value = known[evaluation]
         elif at_nodes:
-            u = at_nodes[scheme.index(evaluation)].clone()  # f may change it in place
+            index = evaluation if by_evaluation else scheme.index(evaluation)
+            u = at_nodes[index].clone()  # f may change it in place
             value = problem.checked(problem.f(time, point, u))
         else:
             value = problem.checked(problem.f(time, point))

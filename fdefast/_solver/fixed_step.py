@@ -16,6 +16,7 @@ from .._kernels.tableau import Convolution, Tableau
 from . import tuning
 from .explicit import AnyStepper, Run, Solution, torch_only
 from .grid import inputs_on_grid
+from .input_jumps import BothSides, held_on_grid
 from .path import note_path, note_work
 from .problem import Problem
 from .progress import Progress, progress_bar
@@ -39,9 +40,15 @@ def states_on_grid(
     `kept` lists the points, from the first to the last, if not all are wanted. `weights` replace
     those of "euler" or "pece"; such a scheme is not checked for stability.
     """
-    samples = problem.samples
-    inputs = None if samples is None else inputs_on_grid(problem, samples, steps)
-    run = _run(problem, steps, inputs, native, kept, weights, kind)
+    inputs: torch.Tensor | None
+    if problem.jumps and steps.stages == 2:
+        sides = BothSides(problem, problem.jumps, steps)
+        problem, inputs = sides.problem(is_called=False), sides.at_points
+        run = _run(problem, steps, sides.at_evaluations, native, kept, weights, kind)
+        run.problem = problem = sides.problem(is_called=bool(run.refusal))
+    else:
+        inputs = _inputs(problem, steps)
+        run = _run(problem, steps, inputs, native, kept, weights, kind)
     note_path(run.refusal, native)
     with progress_bar(steps.count, "step") if progress else contextlib.nullcontext() as report:
         result = _solution(run, steps, report)
@@ -57,6 +64,12 @@ def states_on_grid(
     check_stability(problem, steps, inputs, result, integrate, compiled, is_judged)
     note_work(steps.count, 0, evaluations)
     return result.states
+
+
+def _inputs(problem: Problem, steps: Steps) -> torch.Tensor | None:
+    if problem.jumps:
+        return held_on_grid(problem, steps)
+    return None if problem.samples is None else inputs_on_grid(problem, problem.samples, steps)
 
 
 def _run(

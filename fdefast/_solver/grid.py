@@ -27,7 +27,8 @@ def make_steps(problem: Problem, h: float | None, stages: int) -> Steps:
         even = Steps(t0, span / (times.shape[1] - 1), times.shape[1] - 1, stages)
         if _is_grid(problem, even, eps):
             return check_size(problem, even, "the spacing of t")
-        h, source = float(np.diff(times).min()), "the smallest spacing of t"
+        gaps = np.diff(times)
+        h, source = float(gaps[gaps > 0].min()), "the smallest spacing of t"
     ratio = min(span / h, 1e300)
     # Rounding in t or h must neither add a step nor drop one.
     count = max(1, round(ratio))

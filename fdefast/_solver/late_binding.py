@@ -7,6 +7,8 @@ by then.
 import types
 from typing import Any
 
+from .._recording.python_state import is_own_wrapper
+
 
 def frozen(f: Any, depth: int = 4) -> Any:
     """A copy of a Python function with its own closure and globals; anything else as it is."""
@@ -22,7 +24,7 @@ def frozen(f: Any, depth: int = 4) -> Any:
     used |= {
         name: home[name] for name in ("__builtins__", "__name__", "__package__") if name in home
     }
-    cells = tuple(_copy(cell, depth) for cell in f.__closure__ or ())
+    cells = tuple(_copy(cell, depth + is_own_wrapper(f)) for cell in f.__closure__ or ())
     copy = types.FunctionType(f.__code__, used, f.__name__, f.__defaults__, cells)
     copy.__kwdefaults__ = f.__kwdefaults__
     return copy

@@ -13,7 +13,7 @@ from .._kernels.scheme import Steps
 from . import stops, tuning
 from .errors import SolverError
 from .grid import memory_of
-from .interpolation import interpolate
+from .input_jumps import Ramps, inputs_from, onto_grid, ramps_of
 from .problem import Problem, Times
 
 IMPLICIT_STAGES = {"trapezoid": 2, "l1": 1}
@@ -109,9 +109,14 @@ class Plan:
     ) -> None:
         self.problem, self.how, self.tuning = problem, how, tuning.TUNING
         self.t0 = problem.times.item(0)
-        offsets = problem.times - self.t0
+        offsets = (
+            onto_grid(problem, how)
+            if problem.jumps and isinstance(how, Steps)
+            else problem.times - self.t0
+        )
         self.span, self.eps = max(offsets[:, -1].tolist()), eps or torch.finfo(problem.dtype).eps
-        self.knots, self.samples = _on_shared_knots(offsets, problem.samples)
+        self.ramps = ramps_of(problem, offsets, isinstance(how, Control)) if problem.jumps else None
+        self.knots, self.samples = _on_shared_knots(problem, offsets, self.ramps)
         self.highest_order, self.check_stages = highest_order, 0
         if isinstance(how, Steps):
             self.stages, self.rtol, self.atol = how.stages, self.eps, 0.0
@@ -181,23 +186,32 @@ class Plan:
     def stops(self, dtype: torch.dtype, *further: Times) -> dict[str, Any]:
         """Where steps must end, for an f that gets its times in that dtype."""
         rows = stops.ends(self.span)
+        if self.ramps:
+            further += (stops.at_ramps(self.ramps),)
         if isinstance(self.how, Control):
             real = np.float64 if dtype is torch.float64 else np.float32
             # A jump at the last time has no effect yet.
             rows[1, 1] = np.nextafter(real(self.t0 + self.span), real(-math.inf))
             if len(self.how.breakpoints):
                 further += (stops.at_breakpoints(self.problem, self.how.breakpoints, real),)
-            if self.samples is not None:
-                further += (stops.at_knots(self.knots, self.samples),)
-            rows = stops.in_order(rows, *further) if further else rows
+            jumps = self.problem.jumps
+            if self.samples is not None and not (jumps and jumps.is_flat):
+                further += (stops.at_knots(self.knots, self.samples, self.ramps),)
+        rows = stops.in_order(rows, *further) if further else rows
         return {"stops": torch.from_numpy(rows), "stop_count": len(rows)}
 
     def node_times(self, panels: Times, stages: int) -> tuple[Times, Times]:
         """(panels, stages): as offsets from the start, and as f sees them."""
         start, end, earliest, latest = panels.T[:4, :, None]
-        offsets = start + (self.how.h if isinstance(self.how, Steps) else end - start) * nodes(
-            stages
-        )
+        lengths = end - start
+        if isinstance(self.how, Steps):  # as Plan::length
+            end = np.minimum(end, self.span)
+            is_whole = abs(end - start - self.how.h) <= 2.0**-50 * end
+            lengths = np.where(is_whole, self.how.h, end - start)
+        return self.within(start + lengths * nodes(stages), earliest, latest)
+
+    def within(self, offsets: Times, earliest: Times, latest: Times) -> tuple[Times, Times]:
+        """The offsets and their times, kept on one side of the jumps beyond those limits."""
         times = np.minimum(np.maximum(self.t0 + offsets, earliest), latest)
         return np.where(times == self.t0 + offsets, offsets, times - self.t0), times
 
@@ -237,11 +251,10 @@ class Plan:
 
 
 def _on_shared_knots(
-    offsets: Times, samples: torch.Tensor | None
+    problem: Problem, offsets: Times, ramps: Ramps | None
 ) -> tuple[Times, torch.Tensor | None]:
-    """The same piecewise linear input, on times that all rows share."""
-    if samples is None or len(offsets) == 1:
-        return offsets[0], samples
-    knots = np.unique(offsets)
-    rows = samples.expand(len(offsets), -1, -1)
-    return knots, interpolate(rows, torch.from_numpy(offsets), torch.from_numpy(knots[None]))
+    """The input as a piecewise linear one, on times that all rows share."""
+    if problem.samples is None or (len(offsets) == 1 and not ramps):
+        return offsets[0], problem.samples
+    knots = np.union1d(offsets, ramps.starts if ramps else [])
+    return knots, inputs_from(problem, offsets, knots)

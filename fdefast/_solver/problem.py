@@ -1,18 +1,16 @@
 """Checks solve's arguments, once, and holds them in the form that the methods trust."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from .._arguments import as_tensor, broadcasts, can_read, cast, extremes, plain, real_tensor
-from .._torch_internals import outside_torch_func
+from .._arguments import broadcasts, can_read, cast, extremes, real_tensor
+from .._kernels.graph import Indices
+from .inputs import Jumps, Sampled, on_timeline, read_inputs, side_by_side
+from .times import Times as Times
+from .times import make_timeline, read_times
 
-Times = NDArray[np.float64]
 _WORKING_DTYPES = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
@@ -23,7 +21,7 @@ _WORKING_DTYPES = {
 
 class Problem(NamedTuple):
     f: Callable[..., object]  # takes u only where there are `samples`
-    times: Times  # (1 or batch, times), all from the same start
+    times: Times  # (1 or batch, times), from the same start. Only a short row's last one repeats.
     time_eps: float  # the relative rounding of the times as they were given
     unevenness: float  # the farthest that a time is from an even grid; inf for times per sample
     y0: torch.Tensor  # (batch, ...), contiguous, in the working dtype
@@ -31,6 +29,9 @@ class Problem(NamedTuple):
     alpha: torch.Tensor  # broadcasts to y0
     samples: torch.Tensor | None  # of u: (1 or batch, times, inputs)
     dtype: torch.dtype  # of the result
+    # Of the sampled input. A method must then end its steps at them, or use input_jumps.py.
+    jumps: Jumps | None = None
+    places: Indices | None = None  # of the user's times among `times`, if they differ; for `solve`
 
     def arguments(self, t: float, y: torch.Tensor, u: torch.Tensor | None) -> list[torch.Tensor]:
         """What f takes. It may change them in place, so y must be its to keep."""
@@ -51,7 +52,7 @@ class Problem(NamedTuple):
 
 
 def make_problem(
-    f: Any, t: Any, y0: Any, alpha: Any, u: Any, dy0: Any, dtype: torch.dtype | None
+    f: Any, t: Any, y0: Any, alpha: Any, u: Any, dy0: Any, dtype: torch.dtype | None, t0: Any = None
 ) -> Problem:
     if not callable(f):
         raise TypeError(f"f must be callable, not {type(f).__name__}")
@@ -69,17 +70,27 @@ def make_problem(
     if len(state) == 1 and state.stride(0) != state.numel():  # it would set f's first call apart
         state = state.clone(memory_format=torch.contiguous_format)
 
-    time_eps, times, unevenness = _times(t, state.shape[0])
+    time_eps, (times, unevenness, is_plain) = read_times(t, state.shape[0], t0 is not None)
     order, highest = _order(alpha, state)
-    samples = None
+    slope = _slope(dy0, state, order, highest)
     if dtype is not state.dtype:
         f = _in_dtype(f, dtype)
-    if callable(u):
-        f = _with_input(f, u)
-    elif u is not None:
-        samples = _samples(u, state, times.shape[1])
-    slope = _slope(dy0, state, order, highest)
-    return Problem(f, times, time_eps, unevenness, state, slope, order, samples, dtype)
+    samples = jumps = places = None
+    sampled: list[Sampled] = []
+    if u is not None:
+        f, sampled = read_inputs(f, u, state, times.shape[1])
+        is_plain = is_plain and not any(x.is_held for x in sampled)
+    if t0 is not None or not is_plain:
+        timeline = make_timeline(times, time_eps, t0, bool(sampled))
+        times, unevenness = timeline.times, timeline.unevenness
+        places = None if timeline.is_as_given() else timeline.places
+        if sampled:
+            samples, jumps = on_timeline(sampled, timeline)
+    elif sampled:
+        samples = side_by_side([x.samples for x in sampled])
+    return Problem(
+        f, times, time_eps, unevenness, state, slope, order, samples, dtype, jumps, places
+    )
 
 
 def _state(y0: Any) -> torch.Tensor:
@@ -92,65 +103,6 @@ def _state(y0: Any) -> torch.Tensor:
                 "pass a tuple or dict of tensors that share the batch axis"
             ) from error
         raise
-
-
-def _times(t: Any, batch: int) -> tuple[float, Times, float]:
-    t = real_tensor("t", t)
-    if t.requires_grad and torch.is_grad_enabled():
-        raise ValueError("t requires a gradient, which solve does not give: pass t.detach()")
-    if not can_read(t):
-        raise ValueError("t must be on the CPU while a CUDA graph is being captured")
-    eps = torch.finfo(t.dtype if t.is_floating_point() else torch.float64).eps
-    shape = tuple(t.shape)
-    if len(shape) > 1 and shape[-1] == 1:
-        shape = shape[:-1]
-    if len(shape) not in (1, 2) or shape[:-1] not in ((), (1,), (batch,)):
-        raise ValueError(
-            f"t must have shape (times,) or (batch, times), with or without a last axis of 1, "
-            f"for a batch of {batch}; got {tuple(t.shape)}"
-        )
-    if shape[-1] < 2:
-        raise ValueError("t must hold the initial time and at least one more")
-    t = plain(t)
-    if t.numel() != math.prod(shape):
-        raise ValueError("t cannot be mapped over with vmap: give it as (batch, times)")
-    with outside_torch_func():
-        values = (t.double() if t.dtype is torch.bfloat16 else t).numpy(force=True)
-    # A training loop brings the same few times again and again.
-    check = _checked_times if values.size > 20_000 else _remembered_times
-    return eps, *check(values.tobytes(), values.dtype, shape[-1])
-
-
-def _checked_times(data: bytes, dtype: np.dtype[Any], count: int) -> tuple[Times, float]:
-    """The times as (1 or batch, count), and their unevenness."""
-    times = np.frombuffer(data, dtype).astype(np.float64).reshape(-1, count)
-    times.flags.writeable = False
-    if len(times) > 1 and (times == times[0]).all():
-        times = times[:1]
-    unevenness = math.inf
-    if (
-        len(times) == 1
-        and 0 < (spacing := (times.item(-1) - times.item(0)) / (count - 1)) < math.inf
-    ):
-        gaps = np.arange(count) * spacing - times[0] + times.item(0)
-        unevenness = np.abs(gaps, out=gaps).max().item()
-        if unevenness < spacing / 2:  # so they are finite and increasing
-            return times, unevenness
-    increasing = times[:, 1:] > times[:, :-1]
-    if not increasing.all() or not math.isfinite(float(times[:, -1].max()) - float(times[0, 0])):
-        row, at = np.unravel_index(
-            np.argmin(increasing & np.isfinite(times[:, 1:])), increasing.shape
-        )
-        raise ValueError(
-            f"t must be finite and strictly increasing, but {times[row, at + 1]} follows "
-            f"{times[row, at]} at index {at + 1}"
-        )
-    if (times[:, 0] != times[0, 0]).any():
-        raise ValueError("t must start at the same time in every row of the batch")
-    return times, unevenness
-
-
-_remembered_times = functools.lru_cache(maxsize=16)(_checked_times)
 
 
 def _order(alpha: Any, y0: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -190,42 +142,6 @@ def _slope(dy0: Any, y0: torch.Tensor, alpha: torch.Tensor, highest: float) -> t
             f"dy0 must broadcast to y0's shape {tuple(y0.shape)}, not shape {tuple(slope.shape)}"
         )
     return torch.where(alpha > 1, slope.expand(y0.shape), 0).contiguous()
-
-
-def _samples(u: Any, y0: torch.Tensor, times: int) -> torch.Tensor:
-    given = as_tensor("u", u)
-    given = samples = real_tensor(
-        "u", given.to(y0) if given.dtype is torch.bool else given
-    )  # a switch
-    if given.ndim == 1:
-        samples = given[None, :, None]
-    elif given.ndim == 2:  # where both readings fit, (times, inputs) holds, as in FDEint
-        samples = given[None] if given.shape[0] == times else given[:, :, None]
-    fits = samples.ndim == 3 and samples.shape[0] in (1, len(y0)) and samples.shape[1] == times
-    if not fits or samples.numel() == 0:
-        raise ValueError(
-            "u must have shape (times,), (times, inputs), (batch, times) or "
-            "(batch, times, inputs), "
-            f"for {times} times and a batch of {len(y0)}; got {tuple(given.shape)}"
-        )
-    if can_read(samples) and not plain(samples).isfinite().all():
-        raise ValueError("u must be finite: fill in its missing samples")
-    return samples.to(y0)
-
-
-def _with_input(f: Callable[..., object], u: Callable[..., object]) -> Callable[..., object]:
-    def driven(t: torch.Tensor, y: torch.Tensor) -> object:
-        value = u(t.reshape(-1, 1))
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"u must return a tensor, not {type(value).__name__}")
-        if value.ndim != 2 or value.shape[0] != y.shape[0]:
-            raise ValueError(
-                f"u must return shape (batch, inputs) for a batch of {y.shape[0]}, "
-                f"not {tuple(value.shape)}"
-            )
-        return f(t, y, value.to(y.device, y.dtype))
-
-    return driven
 
 
 def _in_dtype(f: Callable[..., object], dtype: torch.dtype) -> Callable[..., object]:

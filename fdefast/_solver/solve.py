@@ -10,6 +10,8 @@ from .._torch_internals import outside_torch_compile
 from .collocation import states_by_collocation
 from .fixed_step import STAGES, states_on_grid
 from .grid import kept_points, make_steps, states_at_times
+from .interpolation import at_places
+from .path import note_path
 from .plan import IMPLICIT_STAGES, make_control
 from .problem import make_problem
 from .structure import is_structured, packed_arguments
@@ -29,6 +31,7 @@ def solve(
     method: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    t0: Any = None,
     u: Any = None,
     dy0: Any = None,
     breakpoints: Any = None,
@@ -37,13 +40,14 @@ def solve(
     native: bool | None = None,
     progress: bool = False,
 ) -> Any:
-    """Solve the Caputo problem D^alpha y = f(t, y) with y(t[0]) = y0.
+    """Solve the Caputo problem D^alpha y = f(t, y) with y(t0) = y0.
 
     Args:
         f: Any callable. It gets `t` as (batch, 1), `y` as (batch, dim) and, where there is one, `u`
             as (batch, inputs), and returns the shape of `y`. With more state axes, `t` has a 1 for
             each.
-        t: Increasing output times, even or not: (times,), or (batch, times) from one start.
+        t: Increasing output times, even or not: (times,) or (batch, times). A time may repeat,
+            which pads a short row.
         y0: (batch, ...); a 1-D `y0` is a batch of one. It sets the device and the default dtype.
             Or a tuple or dict of tensors that share the batch axis. Then `f` gets and returns the
             same structure, as does `solve`, and `alpha` and `dy0` may be given in it. `t` is
@@ -60,8 +64,11 @@ def solve(
             magnitude, plus `atol`. Each tensor's gradient is within 10 `rtol` of its largest entry,
             or `sqrt(rtol) / 10` where `f` has kinks. By default `rtol` is 1e-4 in float32 and 1e-8
             in float64, and `atol` is 0.
-        u: An input: samples at `t`, interpolated linearly, or a callable from (batch, 1) times to
-            (batch, inputs).
+        t0: The start, at or before every time of `t`. By default it is `t[0]`, in every row.
+        u: An input: samples at `t`, interpolated linearly; `Held(samples)`, each of which holds
+            until the next; or a callable from (batch, 1) times to (batch, inputs). Samples are
+            constant before the first, and jump where a time repeats. Or a tuple of inputs, and `f`
+            gets one argument for each.
         dy0: The initial slope, needed where `alpha` is above 1.
         breakpoints: Times at which `f` jumps, for the adaptive method. A compiled `f` needs none.
         max_step: A cap on the adaptive step. A called `f` needs it or `breakpoints` for a pulse
@@ -86,9 +93,12 @@ def solve(
     layout = None
     if is_structured(y0):
         layout, f, y0, alpha, dy0 = packed_arguments(f, y0, alpha, dy0, dtype)
-    problem = make_problem(f, t, y0, alpha if order is None else 1.0, u, dy0, dtype)
+    problem = make_problem(f, t, y0, alpha if order is None else 1.0, u, dy0, dtype, t0)
     step = None if h is None else positive_number("h", h)
-    if method in STAGES:
+    if problem.times.shape[1] == 1:  # every time is the start
+        note_path(None, native)
+        states = problem.y0[:, None].clone()
+    elif method in STAGES:
         steps = make_steps(problem, step, STAGES[method])
         kept = kept_points(problem, steps)
         states = states_on_grid(problem, steps, native, progress, kept)
@@ -99,6 +109,8 @@ def solve(
     else:
         wanted = make_control(problem, **control, is_checked=method == "adaptive")
         states = states_by_collocation(problem, order, wanted, native, progress)
+    if problem.places is not None:
+        states = at_places(states, problem.places)
     states = cast(states, problem.dtype)
     return states if layout is None else layout.unpack(states)
 

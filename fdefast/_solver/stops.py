@@ -8,6 +8,7 @@ import torch
 
 from .._kernels.collocation import Onset
 from .._switches import Switches
+from .input_jumps import Ramps
 from .problem import Problem, Times
 
 
@@ -29,13 +30,30 @@ def at_breakpoints(problem: Problem, times: Times, real: type[np.floating]) -> T
     return _rows(times - t0, before, after, Onset.JUMP)
 
 
-def at_knots(knots: Times, samples: torch.Tensor) -> Times:
+def at_knots(knots: Times, samples: torch.Tensor, ramps: Ramps | None) -> Times:
     """Where a sampled input bends, or would if a sample that needs a gradient changed."""
-    inner = knots[1:-1]
+    kept = ~np.isin(knots, ramps.starts) if ramps else np.ones(len(knots), bool)
+    inner = knots[kept][1:-1]
     if not (samples.requires_grad and torch.is_grad_enabled()):
-        moves = (samples.diff(dim=1) != 0).any(2).any(0).cpu().numpy()
+        moves = (samples.diff(dim=1) != 0).any(2).any(0).cpu().numpy()[kept[:-1]]
         inner = inner[moves[1:] | moves[:-1]]
     return _rows(inner, np.inf, -np.inf, Onset.KINK)
+
+
+def at_ramps(ramps: Ramps) -> Times:
+    return _rows(ramps.ends, ramps.before, ramps.after, Onset.JUMP, ramps.rows)
+
+
+def onto_ramps(stops: Times, ramps: Ramps) -> Times:
+    """What switches within a ramp does so at the input's jump."""
+    if len(ramps.ends):
+        ends, first = np.unique(ramps.ends, return_index=True)
+        nearest = np.searchsorted((ends[1:] + ends[:-1]) / 2, stops[:, 0])
+        widths = (ramps.after - ramps.before)[first[nearest]]
+        stops[:, 0] = np.where(
+            abs(stops[:, 0] - ends[nearest]) <= widths, ends[nearest], stops[:, 0]
+        )
+    return stops
 
 
 def at_switches(problem: Problem, switches: Switches, moving: np.ndarray | bool) -> Times:

@@ -59,6 +59,9 @@ class Layout:
         """These, in the structure of the state."""
         return _built(self._tree, iter(members))
 
+    def members(self, state: Any) -> list[Any]:
+        return [x for _, x in _members(self._tree, state, "y0", "")]
+
     def pack(self, value: Any, name: str = "f's result") -> Tensor:
         """From the very structure and shapes of the state."""
         pieces = []

@@ -45,6 +45,8 @@ def FDEint(
     if isinstance(t, torch.Tensor):
         t = t.detach().to(dtype)
     problem = make_problem(f, t, y0, alpha, u if u_fn is None else u_fn, None, dtype)
+    if problem.places is not None:
+        raise ValueError("t must be strictly increasing; fdefast.solve takes times that repeat")
     steps = check_size(problem, _fdeint_steps(problem, h), "the step")
     states = states_on_grid(problem, steps, None, DEBUG)
     solution = states_at_times(problem, states, steps)
