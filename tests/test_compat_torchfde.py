@@ -297,7 +297,10 @@ def test_recomputing_works_with_the_rest_of_autograd(use):
 
         def f(t, y):
             if use == "inner gradient":
-                return torch.autograd.grad(net(y).sum(), y, create_graph=True)[0] * made_outside
+                return (
+                    torch.autograd.grad(net(y.requires_grad_()).sum(), y, create_graph=True)[0]
+                    * made_outside
+                )
             return net(y) * made_outside
 
         def block(y0):

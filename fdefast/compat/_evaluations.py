@@ -14,10 +14,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
+from .._kernels import native
 from .._kernels.tracking import kept_in_memory
 from .._recording.kinds import Kind, kind_of, name_of
 from .._recording.trace import tensors_in
 from .._solver.autograd_graphs import Call, Edge, traced
+from .._torch_internals import version_of
 
 Tables = Mapping[Hashable, Tensor]  # a row for each evaluation
 
@@ -43,36 +45,55 @@ class Evaluations:
         self.captured: dict[Edge, Tensor] = {}  # the tensors that f uses, which need a gradient
         self.is_complete = True  # or TorchScript or the like has hidden one that is no leaf
         self._count, self._device = count, device
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
         self._notes: list[_Note] = []
-        self._written: list[tuple[UntypedStorage, ...]] = []
+        self._changed: list[list[Any]] = []  # by each evaluation: generators and storages
+        self._writes_to_y = False
         self._is_autocast = torch.is_autocast_enabled(device.type)
         self._autocast_dtype = torch.get_autocast_dtype(device.type)
 
     def note(self, evaluate: Callable[[], Tensor], arguments: list[Tensor]) -> Tensor:
         """`evaluate()`, which calls f on `arguments` and may empty that list."""
-        rows = {"point": arguments[1].detach().clone(), **_generator_states(self._device)}
-        start = arguments[1].grad_fn
+        t, y = (x.detach() for x in arguments)
+        start, version, rows = arguments[1].grad_fn, version_of(y), dict[Hashable, Tensor]()
+        if self.tables:
+            self.tables["point"][len(self._changed)] = y
+        else:  # f may yet be compiled, and need no tables
+            rows["point"] = y.clone()
+        states = [generator.get_state() for generator in self._generators]
         with _Watch() as watch:
             call = self._traced(evaluate, None)
+        self._writes_to_y |= version_of(y) != version
+        for generator, state in zip(self._generators, states, strict=True):
+            if not torch.equal(state, generator.get_state()):
+                rows[generator] = state
+        for x in (t, y, call.value) if watch.written else ():
+            watch.written.pop(x.untyped_storage(), None)
         captured = []
         for node, index in _exits(call):
+            if (node, index) in self.captured or node is start:
+                continue
             if _is_leaf(node):
                 captured.append(weakref.ref(node.variable))
-            elif node is not start:
-                self.is_complete &= (node, index) in watch.inputs
-                captured += [watch.inputs[node, index]] if self.is_complete else []
-        watch.written.pop(call.value.untyped_storage(), None)
-        self._notes.append(_Note(rows | {"sample": _sample(call.value)}, watch.written, captured))
+            elif (node, index) in watch.inputs:
+                captured.append(watch.inputs[node, index])
+            else:
+                self.is_complete = False
+        rows["sample"] = _sample(call.value) if self.tables else _sample(call.value).clone()
+        self._notes.append(_Note(rows, watch.written, captured))
         return call.value
 
     def settle(self) -> None:
         """Moves the notes into the tables. The graphs of their values must be gone."""
         for rows, written, captured in self._notes:
-            for key, row in (*rows.items(), *written.items()):
+            rows.update(written.items())
+            for key, row in rows.items():
                 if key not in self.tables:
-                    self.tables[key] = row.new_empty(self._count, *row.shape)
-                self.tables[key][len(self._written)] = row
-            self._written.append(tuple(written))
+                    self.tables[key] = native.empty((self._count, *row.shape), row)
+                self.tables[key][len(self._changed)] = row
+            self._changed.append([key for key in rows if not isinstance(key, str)])
             for reference in captured:
                 if (tensor := reference()) is not None:
                     edge = torch.autograd.graph.get_gradient_edge(tensor)
@@ -82,18 +103,17 @@ class Evaluations:
     @contextlib.contextmanager
     def repeated(self, index: int, f: Callable[[Tensor], Tensor], tables: Tables) -> Iterator[Call]:
         """The evaluation with its graph. Until the exit, all that f changes is as it was then."""
-        now: dict[Any, Tensor] = {key: _bytes(key).clone() for key in self._written[index]}
-        now |= _generator_states(self._device)
-        _restore({key: tables[key][index] for key in now})
+        now = {key: _exchange(key, tables[key][index]) for key in self._changed[index]}
         try:
             leaf = tables["point"][index].detach().requires_grad_()
-            call = self._traced(lambda: f(leaf.clone()), leaf)
+            call = self._traced(lambda: f(leaf.clone() if self._writes_to_y else leaf), leaf)
             is_known = all(edge in self.captured or _is_leaf(edge[0]) for edge in _exits(call))
             if not is_known or not self._agrees(_sample(call.value), tables["sample"][index], leaf):
                 raise RuntimeError(_NOT_REPEATED)
             yield call
         finally:
-            _restore(now)
+            for key, contents in now.items():
+                _exchange(key, contents)
 
     def _traced(self, evaluate: Callable[[], Tensor], leaf: Tensor | None) -> Call:
         # Autocast's cache would hand later calls a piece of an earlier call's graph.
@@ -155,7 +175,7 @@ def _is_leaf(node: object) -> bool:
 
 
 def _sample(value: Tensor) -> Tensor:
-    return value.detach().flatten()[:: value.numel() // _SAMPLES | 1].clone()
+    return value.detach().flatten()[:: value.numel() // _SAMPLES | 1]
 
 
 def _bytes(storage: UntypedStorage) -> Tensor:
@@ -163,17 +183,12 @@ def _bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _generator_states(device: torch.device) -> dict[Hashable, Tensor]:
-    states: dict[Hashable, Tensor] = {torch.default_generator: torch.get_rng_state()}
-    if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index]
-        states[generator] = generator.get_state()
-    return states
-
-
-def _restore(contents: dict[Any, Tensor]) -> None:
-    for key, row in contents.items():
-        if isinstance(key, torch.Generator):
-            key.set_state(row.clone())  # it must be a whole tensor
-        else:
-            _bytes(key).copy_(row)
+def _exchange(holder: torch.Generator | UntypedStorage, contents: Tensor) -> Tensor:
+    """Gives it these contents, and returns those that it had."""
+    if isinstance(holder, torch.Generator):
+        before = holder.get_state()
+        holder.set_state(contents.clone())  # which reads a view from the start of its storage
+    else:
+        before = _bytes(holder).clone()
+        _bytes(holder).copy_(contents)
+    return before

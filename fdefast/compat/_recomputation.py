@@ -35,13 +35,11 @@ class RecomputingRun(Run):
         if not self.refusal or torch_only(problem.y0.device) or not evaluations.is_complete:
             return super().solution(report, check)
 
-        def call(t: Tensor, y: Tensor) -> Tensor:
-            with torch.enable_grad():  # f may differentiate something in y, or write to it
-                arguments = [t.clone(), y.detach().requires_grad_().clone()]
-            return evaluations.note(lambda: problem.checked(problem.f(*arguments)), arguments)
+        def call(*arguments: Tensor) -> Tensor:
+            return evaluations.note(lambda: problem.checked(problem.f(*arguments)), [*arguments])
 
         def f(t: Tensor, y: Tensor) -> Tensor:
-            value = call(t, y).detach()
+            value = call(t.detach(), y.detach()).detach()  # f may make leaves of its arguments
             evaluations.settle()
             return value
 
@@ -81,12 +79,25 @@ class _Adjoint(torch.autograd.Function):
         return None, *for_each_cotangent(lambda member: _retreat(ctx, member), gradient)
 
 
+class _Seed(torch.autograd.Function):
+    """A number whose gradient in `value` is `seed`, at no cost in the size of either."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, seed: Tensor) -> Tensor:
+        ctx.seed = seed
+        return seed.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.seed, None
+
+
 def _retreat(ctx: Any, cotangent: Tensor) -> Gradients:
     problem, scheme, evaluations = ctx.problem, ctx.scheme, ctx.evaluations
     tables, edges = dict(zip(ctx.keys, ctx.saved_tensors, strict=False)), list(evaluations.captured)
     adjoint = Backward(Forward(scheme, problem.y0, None).common)
     adjoint.take(cotangent.transpose(0, 1).contiguous())
-    f_gradient, learns_weights = torch.empty_like(problem.y0), ctx.needs_input_grad[2]
+    one, learns_weights = problem.y0.new_ones(1), ctx.needs_input_grad[2]
     totals: Totals = {}
 
     def step(index: int, point_gradient: Tensor | None) -> Tensor:
@@ -96,8 +107,10 @@ def _retreat(ctx: Any, cotangent: Tensor) -> Gradients:
 
         with evaluations.repeated(index, f, tables) as call:
             value = call.value.detach().contiguous() if learns_weights else None
-            adjoint.retreat(index, point_gradient, value, f_gradient)
-            (of_point,), found = products([call], f_gradient[None], edges)
+            adjoint.retreat(index, point_gradient, value, seed := torch.empty_like(problem.y0))
+            with torch.enable_grad():
+                call = call._replace(value=_Seed.apply(call.value, seed))
+            (of_point,), found = products([call], one, edges)
         for edge, gradient in found.items():
             totals[edge] = totals[edge].add_(gradient) if edge in totals else gradient.clone()
         return of_point.contiguous()
