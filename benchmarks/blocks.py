@@ -1,6 +1,7 @@
 """Graph and image blocks beside torchfde: forward and backward to the last state, in float32.
 
 `python -m benchmarks blocks` runs every section, and `blocks:sparse,memory` the ones named.
+`blocks:classifier=cora.npz` trains the example on a file.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fdefast
+from examples import graph_classifier
 from fdefast import compat
 
 from .harness import duration, print_table, race, verdict
@@ -27,6 +29,7 @@ except ImportError:
     torchfde = None
 
 ORDER, STEPS = 0.7, 40
+EPOCHS_TIMED = 20
 METHODS = ("predictor", "corrector", "l1", "gl", "trap", "glmulti")
 NODES, LINKS, FEATURES = 2708, 5278, 80  # Cora's nodes and links: 13,264 edges with the self-loops
 
@@ -263,14 +266,39 @@ def memory(device: str) -> None:
     print_table("Peak memory of conv with 128 images", ["", "memory", "target", ""], rows)
 
 
-SECTIONS = {**{name: partial(speed, name) for name in BLOCKS}, "methods": methods, "memory": memory}
+def classifier(device: str, file: str | None = None) -> None:
+    """The example, which runs on the CPU, with each import. It generates a graph if given none."""
+    if device != "cpu":
+        return
+    torch.manual_seed(0)
+    graph = graph_classifier.loaded(file) if file else graph_classifier.generated()
+    works = [
+        partial(graph_classifier.train, graph, EPOCHS_TIMED, solver=module.fdeint)
+        for module in (compat, torchfde)
+    ]
+    accuracy = graph_classifier.train(graph, graph_classifier.EPOCHS).test
+    ours, peer = (EPOCHS_TIMED / spent for spent in race(*works, budget=10))
+    rows = [
+        ["epochs a second", f"{ours:.1f}", "", ""],
+        ["torchfde's", f"{peer:.1f}", "", ""],
+        ["ratio", f"{ours / peer:.2f}x", "2.5x", verdict(ours / peer >= 2.5)],
+        ["test accuracy", f"{accuracy:.1%}", "81%", verdict(accuracy >= 0.81)],
+    ]
+    print_table(
+        f"The graph classifier on {file or 'a generated graph'}", ["", "", "target", ""], rows
+    )
+
+
+SECTIONS: dict[str, Callable[..., None]] = {name: partial(speed, name) for name in BLOCKS}
+SECTIONS |= {"methods": methods, "memory": memory, "classifier": classifier}
 
 
 def run(device: str, *sections: str) -> None:
-    if unknown := [name for name in sections if name not in SECTIONS]:
+    chosen = [section.split("=", 1) for section in sections or SECTIONS]
+    if unknown := [name for name, *_ in chosen if name not in SECTIONS]:
         sys.exit(f"blocks has the sections {', '.join(SECTIONS)}, but not {unknown[0]}")
     if torchfde is None:
         print("\nblocks: skipped, because torchfde cannot be imported")
         return
-    for name in sections or SECTIONS:
-        SECTIONS[name](device)
+    for name, *arguments in chosen:
+        SECTIONS[name](device, *arguments)

@@ -3,7 +3,9 @@
 import copy
 import inspect
 import math
+import runpy
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -368,6 +370,14 @@ def test_overwriting_a_saved_tensor_is_refused():
     y = fdeint_adjoint(called(lambda t, y: y.exp().neg_()), learnt([1.0]), 0.7, 1, 0.25, "gl")
     with pytest.raises(RuntimeError, match="inplace operation"):
         y.backward()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_the_example_learns_to_classify_a_graph_from_a_file(tmp_path):
+    example = runpy.run_path(Path(__file__).parents[1] / "examples/graph_classifier.py")
+    graph, file = example["generated"](nodes=300, words=150, classes=3), tmp_path / "graph.npz"
+    np.savez(file, **{name: x.numpy().astype(np.int16) for name, x in graph._asdict().items()})
+    assert example["main"]([str(file), "--epochs", "25", "--split", "30", "90", "150"]).test > 0.8
 
 
 # torchfde itself
