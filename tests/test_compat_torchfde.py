@@ -110,6 +110,39 @@ def test_states_and_gradients_are_those_of_the_recurrence(device, method, option
                 assert_all_close(with_gradients(y, tensors), expected)
 
 
+@both
+@pytest.mark.parametrize("coefficients", [[-1, 0.3], [-1, 0.8], [-0.2, 1]])
+@pytest.mark.parametrize("memory", [-1, 20])
+def test_terms_of_opposite_sign_lose_no_digits(solver, coefficients, memory):
+    y0, beta, coefficients = learnt([1.0, 2]), learnt([0.8, 0.9]), learnt(coefficients)
+    options, tensors = (
+        {"multi_coefficient": coefficients, "memory": memory},
+        [y0, beta, coefficients],
+    )
+
+    def f(t, y):
+        return t - y
+
+    expected = by_recurrence(f, y0, beta, 1.5, 24, "glmulti", **options)
+    states = solver(f, y0, beta, 1.5, 0.0625, "glmulti", options | HISTORY)
+    assert_all_close(with_gradients(states, tensors), with_gradients(expected, tensors))
+
+
+@pytest.mark.parametrize("method", ["predictor", "corrector"])
+@pytest.mark.parametrize("count", [10, 200])
+def test_a_growing_solution_costs_no_further_calls(method, count):
+    norm = nn.BatchNorm1d(2)
+    fdeint(lambda t, y: 3 * norm(y).relu() - y, torch.randn(9, 2), 0.7, count, 1, method)
+    assert norm.num_batches_tracked == count * (2 if method == "corrector" else 1)
+
+
+@pytest.mark.parametrize("method", ["predictor", "corrector"])
+def test_a_long_solve_has_the_same_weights_as_a_short_one(method):
+    y0, beta = learnt([1.0, 2]), learnt(0.6)
+    short, long = (fdeint(decay, y0, beta, t, 2**-5, method, HISTORY)[:33] for t in (1, 9))
+    assert_all_close(with_gradients(long, [y0, beta]), with_gradients(short, [y0, beta]))
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_the_last_time_gets_its_gradient(method):
     def last(t):

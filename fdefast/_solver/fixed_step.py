@@ -34,11 +34,12 @@ def states_on_grid(
     kept: np.ndarray | None = None,
     weights: Convolution | None = None,
     kind: type[Run] = Run,
+    is_judged: bool = True,
 ) -> torch.Tensor:
     """The solution at the points of the grid, (batch, points, ...).
 
     `kept` lists the points, from the first to the last, if not all are wanted. `weights` replace
-    those of "euler" or "pece"; such a scheme is not checked for stability.
+    those of "euler" or "pece"; such a scheme is not judged for stability.
     """
     inputs: torch.Tensor | None
     if problem.jumps and steps.stages == 2:
@@ -60,7 +61,7 @@ def states_on_grid(
         again = _run(problem, steps, inputs, False if run.refusal else None, None, weights)
         return _solution(again, steps, None)
 
-    compiled, is_judged = not run.refusal, weights is None
+    compiled, is_judged = not run.refusal, is_judged and weights is None
     check_stability(problem, steps, inputs, result, integrate, compiled, is_judged)
     note_work(steps.count, 0, evaluations)
     return result.states

@@ -101,8 +101,10 @@ class Evaluations:
         self._notes.clear()
 
     @contextlib.contextmanager
-    def repeated(self, index: int, f: Callable[[Tensor], Tensor], tables: Tables) -> Iterator[Call]:
-        """The evaluation with its graph. Until the exit, all that f changes is as it was then."""
+    def repeated(
+        self, index: int, f: Callable[[Tensor], Tensor], tables: Tables
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The value with its graph, and the point. Until the exit, what f changes is as it was."""
         now = {key: _exchange(key, tables[key][index]) for key in self._changed[index]}
         try:
             leaf = tables["point"][index].detach().requires_grad_()
@@ -110,7 +112,7 @@ class Evaluations:
             is_known = all(edge in self.captured or _is_leaf(edge[0]) for edge in _exits(call))
             if not is_known or not self._agrees(_sample(call.value), tables["sample"][index], leaf):
                 raise RuntimeError(_NOT_REPEATED)
-            yield call
+            yield call.value, leaf
         finally:
             for key, contents in now.items():
                 _exchange(key, contents)

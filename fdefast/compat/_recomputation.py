@@ -10,7 +10,7 @@ from .._kernels.cotangents import Gradients, for_each_cotangent
 from .._kernels.rows import Backward, Forward
 from .._kernels.scheme import Scheme
 from .._recording import Recorder
-from .._solver.autograd_graphs import Totals, products
+from .._solver.autograd_graphs import Flow, differentiated
 from .._solver.explicit import AnyStepper, Run, Solution, run_called, torch_only
 from .._solver.problem import Problem
 from .._solver.progress import Progress
@@ -97,27 +97,29 @@ def _retreat(ctx: Any, cotangent: Tensor) -> Gradients:
     tables, edges = dict(zip(ctx.keys, ctx.saved_tensors, strict=False)), list(evaluations.captured)
     adjoint = Backward(Forward(scheme, problem.y0, None).common)
     adjoint.take(cotangent.transpose(0, 1).contiguous())
-    one, learns_weights = problem.y0.new_ones(1), ctx.needs_input_grad[2]
-    totals: Totals = {}
+    learns_weights = ctx.needs_input_grad[2]
+    totals: Flow = [None] * len(edges)
 
-    def step(index: int, point_gradient: Tensor | None) -> Tensor:
+    def step(index: int, point_gradient: Tensor | None) -> Tensor | None:
         def f(y: Tensor) -> Tensor:
             arguments = problem.arguments(scheme.time(scheme.index(index)), y, None)
             return problem.checked(problem.f(*arguments))
 
-        with evaluations.repeated(index, f, tables) as call:
-            value = call.value.detach().contiguous() if learns_weights else None
-            adjoint.retreat(index, point_gradient, value, seed := torch.empty_like(problem.y0))
+        with evaluations.repeated(index, f, tables) as (value, leaf):
+            seed = torch.empty_like(problem.y0)
+            adjoint.retreat(
+                index, point_gradient, value.contiguous() if learns_weights else None, seed
+            )
             with torch.enable_grad():
-                call = call._replace(value=_Seed.apply(call.value, seed))
-            (of_point,), found = products([call], one, edges)
-        for edge, gradient in found.items():
-            totals[edge] = totals[edge].add_(gradient) if edge in totals else gradient.clone()
-        return of_point.contiguous()
+                (of_point,), flow = differentiated(edges, _Seed.apply(value, seed), [leaf], False)
+        for place, (total, gradient) in enumerate(zip(totals, flow, strict=True)):
+            if gradient is not None:
+                totals[place] = gradient if total is None else total + gradient
+        return None if of_point is None else of_point.contiguous()
 
     point_gradient = None
     for index in reversed(range(scheme.evaluations)):
         point_gradient = step(index, point_gradient)
     of_start, _, of_weights = adjoint.finish((True, False, learns_weights))
-    assert point_gradient is not None and of_start is not None
-    return [cotangent[:, 0] + point_gradient + of_start, of_weights, *map(totals.get, edges)]
+    parts = [x for x in (of_start, point_gradient) if x is not None]
+    return [sum(parts, cotangent[:, 0]), of_weights, *totals]

@@ -10,17 +10,16 @@ from torch import Tensor
 
 from .._arguments import positive_number, real_tensor
 from .._kernels.scheme import Steps
-from .._kernels.tracking import is_tracked
 from .._recording import shared_time
 from .._solver.errors import SolverError
 from .._solver.explicit import Run
-from .._solver.fixed_step import STAGES, states_on_grid
 from .._solver.grid import check_size
 from .._solver.problem import make_problem
 from .._torch_internals import outside_torch_compile
 from ._recomputation import RecomputingRun
+from ._schemes import states_by
 from ._state import state_of
-from ._weights import ADAMS, METHODS, Method, convolution
+from ._weights import METHODS, Method
 
 _OPTIONS = ("memory", "return_history", "multi_coefficient", "corrector_step")
 _CALLER = 5  # the stack level of a warning from a function that `_solve` calls
@@ -55,7 +54,7 @@ def fdeint(
         differentiable in `y0`, `beta`, `t`, `multi_coefficient` and every tensor in `func`.
 
     Raises:
-        SolverError: The solution is not finite, or the scheme is found to be unstable.
+        SolverError: The solution is not finite.
     """
     return _solve(func, y0, beta, t, step_size, method, options, Run)
 
@@ -99,19 +98,14 @@ def _solve(
         time = shared_time(time) if stretch is None else shared_time(time) * stretch.to(time)
         return state.pack(func(time, state.unpack(y)))
 
-    # These are "euler" and "pece", whose sums take linear time and whose stability is checked.
-    is_adams = name in ADAMS and steps.stages in STAGES.values() and memory == steps.count
-    is_built_in = is_adams and stretch is None and orders.item() <= 1
-    alpha = 1.0 if not is_built_in else orders if is_tracked(orders) else orders.item()
-    problem = make_problem(f, (0.0, end), state.pack(y0), alpha, None, None, state.working_dtype)
+    h = orders.new_tensor(steps.h) if stretch is None else steps.h * stretch
+    problem = make_problem(f, (0.0, end), state.pack(y0), 1.0, None, None, state.working_dtype)
     check_size(problem, steps, "step_size")
-    weights = None
-    if not is_built_in:
-        h = orders.new_tensor(steps.h) if stretch is None else steps.h * stretch
-        weights = convolution(Method(name, memory, h, orders, coefficients), steps)
     kept = None if options.get("return_history") else np.array([0, steps.count])
     try:
-        states = states_on_grid(problem, steps, None, False, kept, weights, kind)
+        states = states_by(
+            Method(name, memory, h, orders, coefficients), problem, steps, kept, kind
+        )
     except SolverError as error:
         error.add_note("Those methods are fdefast.solve's. With torchfde's, lower step_size.")
         raise

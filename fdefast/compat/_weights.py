@@ -35,6 +35,7 @@ class Method(NamedTuple):
 
 
 def convolution(method: Method, steps: Steps) -> Convolution:
+    """The method's weights for the values of f."""
     name, memory, *tensors = method
     if is_tracked(*tensors) or steps.count > _MOST_REMEMBERED_STEPS:
         return _convolution(method, steps)
@@ -49,17 +50,40 @@ def _remembered(name: str, memory: int, steps: Steps, *terms: tuple[float, ...])
 
 
 def _convolution(method: Method, steps: Steps) -> Convolution:
-    k = torch.arange(steps.count, dtype=torch.float64, device="cpu")
     if method.name in ADAMS:
-        return _adams(method, k, steps.stages)
+        return _adams(method, steps)
+    c, s = _series(method, steps.count)
+    lags = _reciprocal(c[:-1])
+    start = -_product(lags, s, steps.count)[:, None]
+    return Convolution(lags[None], start, torch.zeros_like(start), c.new_zeros(1))
+
+
+def recurrence(method: Method, count: int) -> Convolution:
+    """The weights for the states themselves, as a scheme with two stages.
+
+    The first evaluation of a step must return the state, which so enters the history and is also
+    the next point. The second returns f there.
+    """
+    c, s = _series(method, count)
+    zeros = torch.zeros_like(s)
+    return Convolution(
+        lags=torch.stack([torch.cat([s.new_ones(1), zeros[1:]]), -c[1:] / c[0]]),
+        start=torch.stack([zeros, (c[1:] - s) / c[0]], 1),
+        first=torch.stack([zeros, zeros], 1),
+        newest=torch.stack([zeros[0], 1 / c[0]]),
+    )
+
+
+def _series(method: Method, count: int) -> tuple[Tensor, Tensor]:
+    """`count` + 1 coefficients of C, and `count` of S."""
+    k = torch.arange(count + 1, dtype=torch.float64, device="cpu")
     c, s = (_grunwald_letnikov if method.name.startswith("gl") else _piecewise_linear)(method, k)
-    lags = _reciprocal(c * (k <= method.memory))
-    start = -_product(lags, s * (k < method.memory), steps.count)[:, None]
-    return Convolution(lags[None], start, torch.zeros_like(start), k.new_zeros(1))
+    return c * (k <= method.memory), (s * (k < method.memory))[:-1]
 
 
-def _adams(method: Method, k: Tensor, stages: int) -> Convolution:
+def _adams(method: Method, steps: Steps) -> Convolution:
     """The rectangle rule, and then the trapezoid rule once for each correction."""
+    k, stages = torch.arange(steps.count, dtype=torch.float64, device="cpu"), steps.stages
     beta, recent = method.orders[0], k < method.memory
     scale = method.h**beta / torch.lgamma(beta + 1).exp()
     rectangle = scale * _increments(beta, len(k)) * recent
