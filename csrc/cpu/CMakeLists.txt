@@ -1,6 +1,6 @@
 function(fdefast_cpu_backend name)
   fdefast_backend(${name} ${PROJECT_SOURCE_DIR}/csrc/collocation/kernels.cpp)
-  target_sources(${name} PRIVATE mittag_leffler_op.cpp)
+  target_sources(${name} PRIVATE mittag_leffler_op.cpp ${PROJECT_SOURCE_DIR}/csrc/graph/kernels.cpp)
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno
                                          ${ARGN})
 endfunction()
