@@ -31,6 +31,8 @@ def raw_cuda_stream(device_index: int) -> int:
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # counts writes
 use_count = torch.Tensor._use_count  # type: ignore[attr-defined]  # its holders in C++
 is_zero_tensor = torch.Tensor._is_zerotensor  # zeros without memory
+coo_indices = torch.Tensor._indices  # also of a tensor that is not coalesced
+coo_values = torch.Tensor._values  # which autograd does not follow
 copy_each = torch._foreach_copy_
 norm_of_each = torch._foreach_norm
 
@@ -61,6 +63,11 @@ def sequence_number(node: torch.autograd.graph.Node) -> int:
 def is_leaf_without_hooks(node: torch.autograd.graph.Node) -> bool:
     leaf = getattr(node, "variable", None)
     return leaf is not None and not leaf._backward_hooks
+
+
+def makes_sparse_from_values(node: torch.autograd.graph.Node) -> bool:
+    """Whether this is the node of `torch.sparse_coo_tensor`, `sparse_csr_tensor` or the like."""
+    return node.name().startswith(("SparseCooTensorWithDimsAndTensors", "SparseCompressedTensor"))
 
 
 def has_saved_tensor_hooks() -> bool:

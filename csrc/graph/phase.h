@@ -51,7 +51,8 @@ class Phase {
     const Machine<T> machine = program_.set_up(team, gradients_ + team.task * gradient_count_);
     std::copy_n(constants_, constant_count_, machine.registers + program_.constants);
     for (const Port& port : ports_) {
-      if (port.transfer == Transfer::kSum) std::fill_n(port.sum.template in<T>(team), size(port), 0);
+      if (port.transfer == Transfer::kSum)
+        std::fill_n(port.sum.template in<T>(team), size(port), 0);
     }
     // Each task has its own tiles and its own sums, so results do not depend on timing.
     const int64_t tiles = ceil_div(rows_, program_.tile);
@@ -75,7 +76,8 @@ class Phase {
   }
 
  private:
-  static constexpr int kLongestSum = 64;  // tiles that are summed in T, before the sum goes to double
+  static constexpr int kLongestSum =
+      64;  // tiles that are summed in T, before the sum goes to double
 
   struct Port {
     Transfer transfer;

@@ -39,22 +39,22 @@ class Layout(NamedTuple):
     matrix_count: int
     stash_count: int
     stash_evaluations: int
-    state_width: int
-    input_width: int
-    constant_width: int
-    constant_rows: int
-    learnt_width: int
-    saved: int
-    saved_count: int
-    time: int
-    state: int
-    inputs: int
-    constants: int
-    value: int
-    seed: int
-    state_gradient: int
-    input_gradient: int
-    constant_gradient: int
+    state_width: int = 0
+    input_width: int = 0
+    constant_width: int = 0
+    constant_rows: int = 1
+    learnt_width: int = 0
+    saved: int = 0
+    saved_count: int = 0
+    time: int = -1
+    state: int = -1
+    inputs: int = -1
+    constants: int = 0
+    value: int = -1
+    seed: int = -1
+    state_gradient: int = -1
+    input_gradient: int = -1
+    constant_gradient: int = -1
 
 
 class Assembly(NamedTuple):
@@ -82,6 +82,17 @@ def assemble(
     there, and a reverse program expects them there.
     """
     return _Assembler(graph, tiling).assemble(reverse, with_value, saved)
+
+
+def assemble_part(
+    graph: Graph, tiling: Tiling, given: list[Value], steps: list[Value], kept: list[Value]
+) -> tuple[Assembly, dict[Value, int]]:
+    """The program for some steps of a graph, and the register of each value.
+
+    The caller fills those that are `given`, which lie side by side from the first register on.
+    """
+    assembler = _Assembler(graph, tiling)
+    return assembler.assemble_part(given, steps, kept), assembler.offsets
 
 
 class _Assembler:
@@ -123,8 +134,41 @@ class _Assembler:
             self.offsets[value] = self._new_register(self._slots_written(value))
         span = self.offsets[graph.state]
         saved_count = self.register_count - span if saved else graph.state.width * tiling.tile
+        layout, code = self._program(steps, kept)
+        layout = layout._replace(
+            state_width=graph.state.width,
+            input_width=graph.inputs.width,
+            constant_width=constant_places.shape[1],
+            constant_rows=len(constant_places),
+            learnt_width=learnt_places.shape[1],
+            saved=span,
+            saved_count=saved_count,
+            time=self.offsets.get(graph.time, -1),
+            state=self.offsets[graph.state],
+            inputs=self.offsets.get(graph.inputs, -1),
+            **{name: self.offsets[value] for name, value in results.items() if value},
+        )
+        places = np.concatenate([*self.matrices, constant_places.ravel()])
+        gates = [
+            (self.offsets[x] - span, x.width * tiling.tile)
+            for x in (reverse.gates if reverse else ())
+            if x in saved
+        ]
+        return Assembly(layout, code, places, learnt_places, np.array(gates, np.int64))
+
+    def assemble_part(self, given: list[Value], steps: list[Value], kept: list[Value]) -> Assembly:
+        for value in given:
+            self.offsets[value] = self._new_register(self._slots(value))
+        layout, code = self._program(steps, kept)
+        nothing = np.zeros(0, np.int64)
+        return Assembly(layout, code, np.concatenate([nothing, *self.matrices]), nothing, nothing)
+
+    def _program(self, steps: list[Value], kept: list[Value]) -> tuple[Layout, Indices]:
+        """The steps' code, given a register for each value that they read but do not make."""
+        tiling = self.tiling
         self._allocate(steps, kept)
-        if groups := [self._groups(x) for x in outer_products if not self._lanes_for_outer(x)]:
+        stashed = [x for x in steps if x.op == "outer" and not self._lanes_for_outer(x)]
+        if groups := [self._groups(x) for x in stashed]:
             self.stash_evaluations = max(1, tiling.stash_rows // (tiling.tile * max(groups)))
 
         self.table_end = len(steps) * len(_FIELDS)
@@ -145,27 +189,8 @@ class _Assembler:
             matrix_count=self.matrix_count,
             stash_count=self.stash_count,
             stash_evaluations=self.stash_evaluations,
-            state_width=graph.state.width,
-            input_width=graph.inputs.width,
-            constant_width=constant_places.shape[1],
-            constant_rows=len(constant_places),
-            learnt_width=learnt_places.shape[1],
-            saved=span,
-            saved_count=saved_count,
-            time=self.offsets.get(graph.time, -1),
-            state=self.offsets[graph.state],
-            inputs=self.offsets.get(graph.inputs, -1),
-            constants=0,
-            **{name: self.offsets[value] if value else -1 for name, value in results.items()},
         )
-        code = np.concatenate([np.array(words, dtype=np.int64), *self.tables])
-        places = np.concatenate([*self.matrices, constant_places.ravel()])
-        gates = [
-            (self.offsets[x] - span, x.width * tiling.tile)
-            for x in (reverse.gates if reverse else ())
-            if x in saved
-        ]
-        return Assembly(layout, code, places, learnt_places, np.array(gates, np.int64))
+        return layout, np.concatenate([np.array(words, dtype=np.int64), *self.tables])
 
     def _slots(self, value: Value) -> int:
         return _round_up(max(value.width, 1), self.alignment)

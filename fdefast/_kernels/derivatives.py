@@ -124,7 +124,7 @@ class Reverse(NamedTuple):
     state: Value
     inputs: Value | None
     constants: dict[Value, Value]
-    outer_products: list[Value]  # for matrices and biases
+    outer_products: list[Value]  # for matrices and biases, and for the entries of sparse ones
     gates: list[Value]  # see csrc/collocation/gates.h
 
 
@@ -168,13 +168,18 @@ def reverse(
         if is_leaf or value not in active or not (whole[value] or scattered[value]):
             continue
         g = gradient(value)
-        if value.op == "constant":
+        if value.op in ("constant", "rows"):
             constants[value] = g
         elif value.matrix:
             (x,) = value.operands
             if has_learnt_numbers(value):
                 outer_products.append(graph.add(Value("outer", 0, (g, x), matrix=value.matrix)))
             whole[x].append(graph.linear(g, value.matrix.transpose()))
+        elif value.edges:
+            (x,) = value.operands
+            partner = x if has_learnt_numbers(value) else None
+            whole[x].append(graph.aggregate(g, value.edges.transpose(), partner))
+            outer_products += whole[x][-1:] if partner else []
         elif value.op == "gather":
             for source, slots, targets in value.terms:
                 scattered[source].append(Terms(g, targets, slots))

@@ -24,6 +24,22 @@ class Matrix(NamedTuple):
         return Matrix(self.offset, self.columns, self.rows, not self.transposed)
 
 
+class Edges(NamedTuple):
+    """A sparse matrix from the rows of one domain to those of another: nodes, say, or edges.
+
+    Its entries are known only when f runs, so this names the lists of indices and the weights.
+    """
+
+    rows: int  # the domain of the product; 0 is the state's
+    columns: int
+    targets: int | None  # each entry's row; None stands for 0, 1, 2, ...
+    sources: int | None  # and its column
+    weights: tuple[int, ...] = ()  # an entry is the product of the tensors at these places
+
+    def transpose(self) -> "Edges":
+        return Edges(self.columns, self.rows, self.sources, self.targets, self.weights)
+
+
 class Terms(NamedTuple):
     """Slots of `source`, each to be added to a slot of another vector."""
 
@@ -39,9 +55,12 @@ class Value:
     op: str
     width: int
     operands: tuple["Value", ...] = ()
-    places: Indices | None = None  # "constant": (1 or batch, width) positions in the pool
+    # "constant": (1 or batch, width) positions in the pool. For "rows", a tensor with a row for
+    # each node or edge, and for the weights of an "aggregate": one place that stands for each.
+    places: Indices | None = None
     terms: tuple[Terms, ...] = ()  # "gather"
     matrix: Matrix | None = None  # "linear" and "outer"
+    edges: Edges | None = None  # "aggregate", the one op that reads other rows
 
 
 class Graph:
@@ -120,6 +139,12 @@ class Graph:
         """The matrix applied to each run of `matrix.columns` slots."""
         width = x.width // matrix.columns * matrix.rows
         return self.add(Value("linear", width, (x,), matrix=matrix), (x, matrix))
+
+    def aggregate(self, x: Value, edges: Edges, partner: Value | None = None) -> Value:
+        """The sparse matrix times the rows of x. For `partner`, see csrc/graph/sparse.h."""
+        operands, places = (x, partner) if partner else (x,), np.array([edges.weights], np.int64)
+        value = Value("aggregate", x.width, operands, places, edges=edges)
+        return self.add(value, (operands, edges))
 
     def needed_for(self, results: list[Value], given: Container[Value] = ()) -> list[Value]:
         needed = set(results)

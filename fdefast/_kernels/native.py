@@ -20,7 +20,7 @@ except ImportError as error:
 
 _FOLDER = Path(bindings.__file__).parent
 _DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8)  # as in launch.h
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _VECTOR_BYTES = {"avx512": 64, "avx2": 32, "neon": 16, "baseline": 16}
 
 
@@ -122,7 +122,7 @@ def _cpu() -> Processor:
 
 
 def processor(device: torch.device) -> Processor:
-    return _cpu() if device == _CPU else _gpu(device.index)
+    return _cpu() if device == CPU else _gpu(device.index)
 
 
 def empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
@@ -155,7 +155,7 @@ def run(
     kernel: str, dtype: torch.dtype, device: torch.device, arguments: dict[str, Any]
 ) -> dict[str, torch.Tensor]:
     """`launch` for a caller that keeps its arguments from one launch to the next."""
-    if device == _CPU:
+    if device == CPU:
         cpu = _backend(instruction_set())
         return cpu.launch(kernel, dtype, device, 0, 0, torch.get_num_threads(), 0, arguments)
     index, gpu = device.index, _gpu(device.index)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,6 +84,12 @@ def _as_tensor(
     return torch.tensor(numbers, dtype=dtype, device=device)
 
 
+def learnt_test(sizes: list[int], learnt: tuple[bool, ...]) -> Callable[[Indices], bool]:
+    """For a pool that starts with tensors of these sizes: whether some places need a gradient."""
+    ends, flags = list(itertools.accumulate(sizes)), np.array([*learnt, False])
+    return lambda places: bool(flags[np.searchsorted(ends, places, side="right")].any())
+
+
 class Direction:
     """One assembled program, with its arrays on the device."""
 
@@ -119,14 +126,10 @@ class Executable:
         self.sizes = [shape.numel() for shape in program.shapes]
         saved = []
         if wanted:
-            ends, learnt = list(itertools.accumulate(self.sizes)), np.array([*self.learnt, False])
-
-            def is_learnt(places: Indices) -> bool:
-                return bool(learnt[np.searchsorted(ends, places, side="right")].any())
-
             if wanted.tangent:
                 reverse = derivatives.tangent(graph, wanted.gates)
             else:
+                is_learnt = learnt_test(self.sizes, self.learnt)
                 reverse = derivatives.reverse(graph, is_learnt, wanted.inputs, wanted.gates)
             saved = derivatives.reused(graph, reverse, wanted.value) if saves_values else []
             self.backward = Direction(assemble(graph, chosen, reverse, wanted.value, saved), device)

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
-from .graph import Graph
+from .graph import Graph, Value
 from .native import Processor
+
+# Enough to hide what an instruction costs, while several registers still fit the first cache.
+_PACKS_IN_A_REGISTER = 64
 
 
 class Size(NamedTuple):
@@ -90,6 +93,14 @@ def across_points(size: Size, points: int, processor: Processor, item_bytes: int
     if _ceil_div(points, lanes) * (together + 2 * lanes * size.state_width) > points * one:
         return None
     return Tiling(False, 1, lanes, 1, 1, 0, lanes, 1)
+
+
+def for_phase(steps: list[Value], widest: int, lanes: int) -> Tiling:
+    """For a phase of an f on a graph, whose rows and tasks are counted when it is launched."""
+    tile = 2 * lanes if any(step.matrix for step in steps) else lanes
+    while 2 * tile * widest <= _PACKS_IN_A_REGISTER * lanes and tile < 16 * lanes:
+        tile *= 2
+    return Tiling(False, 1, tile, 1, 1, 0, lanes, 128)
 
 
 def _tile_for_gpu(size: Size, batch: int, processor: Processor, item_bytes: int) -> Tiling:

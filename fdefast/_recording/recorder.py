@@ -17,10 +17,13 @@ import torch
 from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
 from .._kernels.graph import Graph
+from .._kernels.graph_field import GraphProgram
 from .._kernels.tracking import kept_in_memory
 from .dtypes import are_exact
+from .graph_replay import translate_on_graph
 from .python_state import PythonState, code_of
-from .trace import Signature, Trace, Unsupported, WaryTrace
+from .stand_ins import with_indices
+from .trace import Signature, Trace, Unsupported, WaryTrace, unexpanded
 from .translate import Translation, translate
 
 _CHANGES = (
@@ -28,6 +31,7 @@ _CHANGES = (
     "(TorchScript, torch.compile, torch.func, or torch.Tensor(...) in place of torch.tensor(...))"
 )
 _ROUNDS = "it computes in integers or in float32, and could not be rounded as torch would round it"
+_ON_A_GRAPH = "it works on a graph, which only the explicit methods compile"
 _NEEDS_AUTOCAST = "autocast is on, and it does not work alike without it"
 _SCRIPTS = (torch.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
 
@@ -107,7 +111,10 @@ class Recorder:
         if isinstance(result, torch.Tensor):
             try:
                 trace.note_result(result)
-                self._traces.append((trace, trace.signature()))
+                signature = trace.signature()
+                self._traces.append(
+                    (trace, with_indices(signature, trace) if trace.indices else signature)
+                )
             except Unsupported as reason:
                 self.refusal = str(reason)
         return result
@@ -126,25 +133,31 @@ class Recorder:
         self._arrays = [(x, x.clone()) for x in tensors.values() if _is_from_numpy(x)]
         return True
 
-    def recorded(self, like: torch.Tensor) -> Recorded | str:
-        """After the calls: the program with its numbers, or why f must be called."""
+    def recorded(self, like: torch.Tensor, takes_graphs: bool = False) -> Recorded | str:
+        """After the calls: the program with its numbers, or why f must be called.
+
+        With `takes_graphs`, the program may be a GraphProgram, which only `solve_on_graph` runs.
+        """
         if self.refusal:
             return self.refusal
         trace, signature = self._traces[0]
+        if signature.stand_ins and not takes_graphs:
+            return _ON_A_GRAPH
         if self._witness is None:
             second, again = self._traces[1]
             unchanged = all(_equal(*pair) for pair in self._arrays)
             if signature != again or not unchanged or not _same_numbers(trace, second):
                 return _CHANGES
-            translation = translate(signature, len(trace.numbers), second.aliases)
+            translator = translate_on_graph if signature.stand_ins else translate
+            translation = translator(signature, len(trace.numbers), second.aliases)
             if isinstance(translation, str):
                 return translation
             captured = [weakref.ref(tensor) for tensor in trace.captured.values()]
             self._witness = _Witness(
                 signature, trace.numbers, captured, translation, self._code, self._counts
             )
-        # Constants that f makes itself cannot be compared with those of an earlier solve.
-        if all(id(tensor) in trace.captured for tensor in trace.constants):
+        # Edges, and constants that f makes itself, cannot be compared with an earlier solve's.
+        if not signature.stand_ins and all(id(x) in trace.captured for x in trace.constants):
             _last.witness = self._witness
         if trace.has_lowered_constants():
             if not (exact := self._without_autocast(trace, signature, like.device)):
@@ -155,7 +168,13 @@ class Recorder:
             x if x.dtype is dtype and x.device == device else x.to(like) for x in trace.constants
         ]
         program, unreached, only_compared, unrounded = self._witness.translation
-        if unrounded and not (can_read(like) and are_exact(unrounded, _pool(trace, program.graph))):
+        if signature.stand_ins:
+            if unrounded:
+                return _ROUNDS
+            program = GraphProgram(program, trace.row_counts, trace.indices)
+        elif unrounded and not (
+            can_read(like) and are_exact(unrounded, _pool(trace, program.graph))
+        ):
             return _ROUNDS
         for index in unreached:  # an optimiser treats None and zeros differently
             tensors[index] = tensors[index].detach()
@@ -176,6 +195,7 @@ class Recorder:
             arguments.clear()
             trace.note_result(result)
             again = trace.signature()
+            again = with_indices(again, trace) if trace.indices else again
         except (RuntimeError, Unsupported):  # as from a product of float32 and bfloat16
             return None
         outlines = [([call[0] for call in x.calls], x.constants) for x in (signature, again)]
@@ -216,7 +236,12 @@ def _same_numbers(first: Trace, second: Trace) -> bool:
         and len(first.captured) == len(second.captured)
         and all(map(_same_source, first.captured.values(), second.captured.values()))
         and all(map(_equal, first.constants, second.constants))
+        and all(map(_same_indices, first.indices, second.indices))
     )
+
+
+def _same_indices(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and np.array_equal(unexpanded(a), unexpanded(b))
 
 
 def _same_source(a: torch.Tensor, b: torch.Tensor) -> bool:

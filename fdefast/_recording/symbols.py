@@ -19,7 +19,7 @@ from .._kernels.graph import Graph, Indices, Matrix, Terms, Value
 from .trace import Unsupported
 
 _ROW = 32
-_MIXED = "it mixes the rows of the batch, or treats them differently"
+ROWS_MIXED = "it mixes the rows of the batch, or treats them differently"
 _EMPTY = "it computes with an empty tensor"
 _MOST_ENTRIES = 1 << 27
 _COMPARISONS = frozenset({"less", "less_equal", "equal"})
@@ -164,7 +164,7 @@ class Builder:
             raise Unsupported("its intermediate results are so large that calling it is faster")
         if self._belongs_to_no_row(shape, *entries):
             return self.shared(self.apply(op, *(self._for_each_row(x, shape) for x in operands)))
-        order = self._order(np.maximum.reduce(entries))
+        order = self._order(np.maximum.reduce([self._unless_shared(x) for x in entries]))
         by_row = [self._by_row(x.reshape(-1, 1), order) for x in entries]
         values = [self._number(x) or self.value(x) for x in by_row]
         if not any(value.width for value in values):
@@ -219,7 +219,7 @@ class Builder:
         tracked = first >= 0
         expected = np.where(tracked, first + self._row_parts, np.minimum(by_row, -1))
         if first.max() >> _ROW > 0 or not np.array_equal(by_row, expected):
-            raise Unsupported(_MIXED)
+            raise Unsupported(ROWS_MIXED)
         columns = np.flatnonzero(tracked)
         sources, starts = list(self._first_slots), np.array(list(self._first_slots.values()))
         owners = np.searchsorted(starts, first[columns], side="right") - 1
@@ -254,17 +254,21 @@ class Builder:
         entries = x.entries.numpy()
         if not entries.size:
             raise Unsupported(_EMPTY)
-        order = self._order(entries.max(-1))
+        order = self._order(self._unless_shared(entries).max(-1))
         return self._by_row(entries.reshape(-1, x.shape[-1]), order), order
+
+    def _unless_shared(self, entries: Indices) -> Indices:
+        """Shared entries, like constants, say nothing of the row."""
+        if not self._shared_slots:
+            return entries
+        return np.where(np.isin(entries, self._shared_slots), -1, entries)
 
     def _order(self, entries: Indices) -> Indices | None:
         """The positions sorted by row; None if they are in order, which is assumed of constants."""
         rows = entries.ravel() >> _ROW
         if not rows.size or rows.size % self.batch:
-            raise Unsupported(_MIXED if rows.size else _EMPTY)
+            raise Unsupported(ROWS_MIXED if rows.size else _EMPTY)
         if rows.min() < 0 or (rows[:-1] <= rows[1:]).all():
-            return None
-        if self._shared_slots and np.isin(entries, self._shared_slots).any():
             return None
         return np.argsort(rows, kind="stable")
 

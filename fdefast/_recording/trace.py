@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._arguments import autocast_dtype
 from .._torch_internals import use_count, version_of
+from . import sparse
 from .kinds import Kind, kind_of, name_of
 
 
@@ -22,7 +23,7 @@ class Unsupported(Exception):
 
 # An argument is written as a tuple that starts with one of these, or as itself if it is a plain
 # value. Traces are then hashable, and equal exactly when they mean the same program.
-TRACKED, CONSTANT, NUMBER, INDICES, SEQUENCE, SLICE, FLAG = range(7)
+TRACKED, CONSTANT, NUMBER, INDICES, SEQUENCE, SLICE, FLAG, SPARSE = range(8)
 _OTHER_DTYPES = {torch.bool, torch.int32, torch.int64, torch.float32}  # than the state's
 _PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 
@@ -36,6 +37,8 @@ class Signature(NamedTuple):
     calls: tuple[Any, ...]  # (function, args, kwargs, results); a result is (index, strides, dtype)
     result: Any
     constants: tuple[torch.Size, ...]
+    indices: tuple[Any, ...] = ()  # (values, shape) of each; on a graph, None for lists of edges
+    stand_ins: Any = None  # for an f on a graph: see stand_ins.py
 
 
 class Trace(TorchFunctionMode):
@@ -45,6 +48,9 @@ class Trace(TorchFunctionMode):
         self.refusal: str | None = None
         self.constants: list[torch.Tensor] = []
         self.numbers: list[float] = []
+        self.indices: list[np.ndarray] = []  # copies, so f cannot change them afterwards
+        self.shapes: list[torch.Size] = []  # of the tracked tensors, once there are indices
+        self.row_counts: list[int] = []  # of each domain, for an f on a graph
         self.captured: dict[int, torch.Tensor] = {}  # constants that no call here made
         self._made: dict[int, torch.Tensor] = {}
         self._calls: list[Any] = []
@@ -56,7 +62,7 @@ class Trace(TorchFunctionMode):
         self._grad_enabled = torch.is_grad_enabled()
         self._tracked = list(arguments)  # kept alive, so that their ids stay theirs
         self._names = {id(x): (TRACKED, index) for index, x in enumerate(arguments)}
-        self._constant_names: dict[int, tuple[int, int, torch.dtype]] = {}
+        self._constant_names: dict[int, Any] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -89,10 +95,14 @@ class Trace(TorchFunctionMode):
     def signature(self) -> Signature:
         """Ends the trace. Of the tensors in it, the caller may hold the result alone, once.
 
+        If there are `indices`, `stand_ins.with_indices` must complete the signature.
+
         The result is no argument here, since how many references an argument has depends on the
         interpreter: a debugger, or a torch.compile that has failed, adds one.
         """
         name = self._result
+        if self.indices:
+            self.shapes = [x.shape for x in self._tracked]
         self._refuse_if_kept(name[1] if name[0] == TRACKED else -1)
         if self.refusal:
             raise Unsupported(self.refusal)
@@ -171,7 +181,7 @@ class Trace(TorchFunctionMode):
 
     def _check_private(self, func: Any, target: Any, others: list[torch.Tensor]) -> None:
         def address(tensor: torch.Tensor) -> int:
-            return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
+            return sparse.stored_values(tensor).untyped_storage().data_ptr()
 
         shared = {address(x) for x in (*self.captured.values(), *others)}
         if not isinstance(target, torch.Tensor) or address(target) in shared:
@@ -199,24 +209,49 @@ class Trace(TorchFunctionMode):
             self.constants.append(tensor)
         return name
 
+    def _index_list(self, values: np.ndarray) -> int:
+        """An axis along which they are expanded stays so."""
+        copy = np.array(unexpanded(values))
+        self.indices.append(
+            copy if copy.size == values.size else np.broadcast_to(copy, values.shape)
+        )
+        return len(self.indices) - 1
+
+    def _sparse(self, matrix: torch.Tensor, func: Any) -> Any:
+        if not self._is_cpu or not sparse.is_matrix(matrix):
+            raise Unsupported("it uses a sparse tensor other than a COO or CSR matrix on the CPU")
+        if not name_of(func).startswith("_sparse_") and sparse.shows_dense_gradient(matrix):
+            raise Unsupported(
+                f"{name_of(func)} gives gradients to the zeros of a learnt sparse matrix too, "
+                "unlike torch.sparse.mm"
+            )
+        if id(matrix) not in self._constant_names:
+            self._note_captured(matrix)
+            rows, columns, values = sparse.entries(matrix)
+            self._made[id(values)] = values
+            lists = self._index_list(rows), self._index_list(columns)
+            self._constant_names[id(matrix)] = SPARSE, self._constant(values), *lists, matrix.shape
+        return self._constant_names[id(matrix)]
+
     def _describe(self, x: Any, func: Any) -> Any:
         if isinstance(x, torch.Tensor):
             if name := self._names.get(id(x)):
                 return name
+            if x.layout is not torch.strided:
+                return self._sparse(x, func)
             if x.dtype.is_floating_point or not name_of(func).endswith(_TAKE_INDICES):
                 return self._constant(x)
             self._note_captured(x)
-            return INDICES, tuple(x.flatten().tolist()), x.shape, x.dtype
+            return INDICES, self._index_list(x.numpy(force=True)), x.dtype
         if type(x) in _PLAIN:
             return x
         if isinstance(x, np.ndarray) and x.dtype.kind in "ib" and name_of(func).endswith("item__"):
-            dtype = torch.bool if x.dtype.kind == "b" else torch.int64
-            return INDICES, tuple(x.ravel().tolist()), x.shape, dtype
+            return INDICES, self._index_list(x), torch.bool if x.dtype.kind == "b" else torch.int64
         if isinstance(x, np.generic):
             x = x.item()
         if isinstance(x, bool):  # True equals 1, but indexes differently
             return FLAG, x
-        if isinstance(x, float) and name_of(func) in _TAKE_ANY_NUMBER:
+        if isinstance(x, float) and name_of(func) in TAKE_ANY_NUMBER:
             self.numbers.append(x)
             return NUMBER, len(self.numbers) - 1
         if isinstance(x, float | int):
@@ -272,9 +307,17 @@ def first_aliases(tensors: list[torch.Tensor]) -> tuple[int, ...]:
 _TAKE_INDICES = (
     *("item__", "select", "narrow", "roll"),
     *("gather", "take_along_dim", "repeat_interleave"),
+    *("index_add", "index_add_", "scatter_add", "scatter_add_"),
 )
 # A new value for one of these numbers needs no new program.
-_TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__"})
+TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__"})
+
+
+def unexpanded(values: np.ndarray) -> np.ndarray:
+    """With one entry along each axis that merely repeats it."""
+    if all(values.strides):
+        return values
+    return values[tuple([slice(None if step else 1) for step in values.strides])]
 
 
 def holders(tensors: list[Any]) -> list[int]:

@@ -42,7 +42,7 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 class Translation(NamedTuple):
-    program: Program
+    program: Any  # a Program or, for an f on a graph, a PhasedProgram
     # The constants that autograd would not reach are of two kinds.
     unreached: tuple[int, ...]  # f detaches them, or does not use their values
     only_compared: tuple[int, ...]
@@ -59,16 +59,21 @@ def translate(signature: Signature, numbers: int, aliases: tuple[int, ...]) -> T
     """The program, or the reason why there is none."""
     try:
         with torch.device("cpu"):
-            return _Replay(signature, numbers).translation(aliases)
+            return Replay(signature, numbers).translation(aliases)
     except Unsupported as reason:
         return str(reason)
 
 
-class _Replay:
+class Replay:
     def __init__(self, signature: Signature, numbers: int) -> None:
         self.signature = signature
         self.writes = False
         self.sources: dict[int, set[_Source]] = defaultdict(set)  # by memory, which views share
+        self._start(numbers)
+
+    def _start(self, numbers: int) -> None:
+        """Makes the builder, and the symbols of f's arguments."""
+        signature = self.signature
         _, state, *inputs = signature.arguments
         self.offsets = [0, *itertools.accumulate(shape.numel() for shape in signature.constants)]
         graph = Graph(self.offsets[-1] + numbers, state[1:].numel(), inputs[0][1] if inputs else 0)
@@ -99,16 +104,20 @@ class _Replay:
         if self.writes and aliases != first_aliases([x.entries for x in self.tracked]):
             raise Unsupported("it mixes in-place ops with detach, or with a view such as einsum's")
         builder = self.builder
-        builder.finish(self._argument(self.signature.result))
+        program = self._finish(self._argument(self.signature.result))
         self._refuse_if_unwritten(builder.graph)
         shapes, reached = list(self.signature.constants), self._sources_of(self.signature.result)
         cut_off = [index for index in range(len(shapes)) if (index, False) not in reached]
         return Translation(
-            Program(builder.graph, shapes, builder.batch),
+            program,
             unreached=tuple(index for index in cut_off if (index, True) not in reached),
             only_compared=tuple(index for index in cut_off if (index, True) in reached),
             unrounded=tuple(builder.unrounded),
         )
+
+    def _finish(self, result: Symbol) -> Any:
+        self.builder.finish(result)
+        return Program(self.builder.graph, list(self.signature.constants), self.builder.batch)
 
     @staticmethod
     def _refuse_if_unwritten(graph: Graph) -> None:
@@ -143,7 +152,8 @@ class _Replay:
                 return self.builder.constant(self.offsets[index], shape).of(dtype)
             case (trace.NUMBER, index):
                 return self.builder.constant(self.offsets[-1] + index, ())
-            case (trace.INDICES, values, shape, dtype):
+            case (trace.INDICES, index, dtype):
+                values, shape = self.signature.indices[index]
                 return torch.tensor(values, dtype=dtype).reshape(shape)
             case (trace.SEQUENCE, kind, items):
                 return kind(map(self._argument, items))

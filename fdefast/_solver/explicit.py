@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 from .._kernels.compiled_loop import Recorded, are_by_evaluation, solve_compiled
+from .._kernels.graph_field import GraphProgram
+from .._kernels.graph_loop import solve_on_graph
 from .._kernels.native import has_kernels
 from .._kernels.scheme import Modes, Scheme
 from .._kernels.stepper import Stepper
@@ -51,7 +53,8 @@ def run_compiled(
     inputs: torch.Tensor | None,
     report: Progress,
 ) -> Solution:
-    return Solution(*solve_compiled(recorded, scheme, y0, drift, inputs, report))
+    loop = solve_on_graph if isinstance(recorded.program, GraphProgram) else solve_compiled
+    return Solution(*loop(recorded, scheme, y0, drift, inputs, report))
 
 
 def run_called(
@@ -152,7 +155,7 @@ class Run:
         if recorder.needs_second_call():
             first = (y0, self.drift, self._values[0])
             evaluate(problem.arguments(scheme.time(1), scheme.first_point(*first), u[1]))
-        recorded = recorder.recorded(y0)
+        recorded = recorder.recorded(y0, takes_graphs=True)
         if isinstance(recorded, str):
             return recorded
         if refusal := loop_refusal(recorded, y0, forced):

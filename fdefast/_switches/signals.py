@@ -40,6 +40,8 @@ class TimeDerivatives:
             return slopes.get(0)
         if value.matrix:
             return graph.linear(slopes[0], value.matrix._replace(bias=None))
+        if value.edges:
+            return graph.aggregate(slopes[0], value.edges)
         if value.op == "gather":
             terms = [Terms(slope, *value.terms[k][1:]) for k, slope in slopes.items()]
             return graph.gather(value.width, terms)

@@ -1,0 +1,222 @@
+"""Evaluates a recorded f on a graph, or its reverse, for a whole state at a time."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import native
+from .graph import Edges
+from .phases import Array, Phase, PhasedProgram, Port, Transfer
+from .program import Wanted
+
+_WORK_FOR_A_THREAD = 50_000  # numbers computed; less is done before a second thread has woken
+_SPARE = 16  # numbers after the gradients, to which whole packs may add zeros
+
+
+class _Compressed(NamedTuple):
+    """What the kernel compress_rows makes."""
+
+    starts: Tensor
+    sources: Tensor
+    order: Tensor  # the edge that each entry came from
+
+
+class GraphProgram:
+    """A program with the edges of this solve."""
+
+    def __init__(self, phased: PhasedProgram, counts: list[int], indices: list[np.ndarray]) -> None:
+        self.phased, self.graph, self.counts = phased, phased.graph, counts
+        self._indices = indices
+        self._compressed: dict[tuple[Any, ...], _Compressed] = {}
+
+    def loses_to_torch(self, like: Tensor) -> bool:
+        return False
+
+    def reverse_reads_state(self, wanted: Wanted, dtype: torch.dtype) -> bool:
+        return "state" in self.phased.schedule(wanted, dtype).arrays
+
+    def compressed(self, edges: Edges) -> _Compressed:
+        if (key := edges[:4]) not in self._compressed:
+            lists = {"targets": edges.targets, "sources": edges.sources}
+            given = {name: self._indices[k] for name, k in lists.items() if k is not None}
+            arguments: dict[str, Any] = {name: torch.from_numpy(x) for name, x in given.items()}
+            arguments["edges"] = min(map(len, given.values()))
+            arguments |= {"rows": self.counts[edges.rows], "columns": self.counts[edges.columns]}
+            made = native.run("compress_rows", torch.float32, native.CPU, arguments)
+            self._compressed[key] = _Compressed(**made)
+        return self._compressed[key]
+
+
+class _Launches:
+    """The launches of one schedule, with their memory. States are contiguous, nodes first."""
+
+    def __init__(
+        self,
+        program: GraphProgram,
+        tensors: Sequence[Tensor],
+        numbers: tuple[float, ...],
+        dtype: torch.dtype,
+        wanted: Wanted | None,
+    ) -> None:
+        self._program, self._dtype, phased = program, dtype, program.phased
+        self._new = functools.partial(torch.zeros, dtype=dtype, device=native.CPU)
+        schedule, workers = phased.schedule(wanted, dtype), torch.get_num_threads()
+        self._tensors = tensors
+        shared = [
+            self._new(1) if own else x.reshape(-1)
+            for x, own in zip(tensors, phased.per_row, strict=True)
+        ]
+        tail = torch.tensor(numbers + schedule.literals, dtype=dtype, device=native.CPU)
+        pool = torch.cat([*shared, tail])
+        self._pool_sums = self._sums(workers if wanted else 0, len(pool) + _SPARE)
+        self._arrays: dict[Array | None, Tensor] = {}
+        self._row_sums: dict[Any, Tensor] = {}  # by the tensor's place
+        self._edge_sums: dict[Edges, Tensor] = {}
+        self._constant_sums: list[tuple[np.ndarray, Tensor]] = []
+        self._slots: list[tuple[dict[str, Any], str, str]] = []  # for each evaluation's arrays
+        self._launches = [self._launch(x, pool, workers) for x in schedule.phases]
+
+    def _run(self, time: float, arrays: dict[str, Tensor | None]) -> None:
+        for arguments, key, name in self._slots:
+            arguments[key] = arrays[name]
+        for arguments in self._launches:
+            arguments["time"] = time
+            native.run("graph_phase", self._dtype, native.CPU, arguments)
+        for arguments, key, _ in self._slots:
+            arguments[key] = None
+
+    def _sums(self, *shape: int) -> Tensor:
+        return self._new(shape, dtype=torch.float64)
+
+    def _launch(self, phase: Phase, pool: Tensor, workers: int) -> dict[str, Any]:
+        rows = self._program.counts[phase.domain]
+        work = rows * (phase.slots + phase.multiplications // 8)
+        for port in phase.ports:
+            if port.edges:
+                work += len(self._program.compressed(port.edges).order) * port.value.width
+        tasks = max(1, min(workers, work // _WORK_FOR_A_THREAD, rows // phase.tile))
+        arguments: dict[str, Any] = phase.program.arguments(pool) | phase.arguments
+        arguments |= {
+            "rows": rows,
+            "tasks": tasks,
+            "constants": arguments["numbers"][phase.program.layout.matrix_count :],
+            "gradients": self._pool_sums,
+            "gradient_count": self._pool_sums.shape[1] if len(self._pool_sums) else 0,
+        }
+        for k, port in enumerate(phase.ports):
+            own = self._port(phase, port, rows, tasks)
+            arguments |= {f"{name}{k}": x for name, x in own.items()}
+        arguments = native.fixed(arguments)
+        self._slots += [(arguments, key, x) for key, x in arguments.items() if isinstance(x, str)]
+        return arguments
+
+    def _port(self, phase: Phase, port: Port, rows: int, tasks: int) -> dict[str, Any]:
+        """The port's arguments, with the name of each array that an evaluation brings."""
+        width = port.value.width
+        if port.constant:
+            sums = self._sums(tasks, width * phase.tile)
+            self._constant_sums.append((phase.places_of(port.constant), sums))
+            return {"sums": sums}
+        if port.transfer is Transfer.ADD:
+            return {"rows": self._row_sums.setdefault(port.array, self._new(rows, width))}
+        arguments = {"rows": self._array(port.array)}
+        if edges := port.edges:
+            starts, sources, order = self._program.compressed(edges)
+            weights = [self._tensor(place).reshape(-1) for place in edges.weights]
+            arguments |= {
+                "columns": self._program.counts[edges.columns],
+                "edges": len(order),
+                "starts": starts,
+                "sources": sources,
+                "weights": functools.reduce(torch.mul, weights).index_select(0, order)
+                if weights
+                else self._new(len(order)).fill_(1),
+            }
+            if port.partner is not None:
+                sums = self._edge_sums.setdefault(edges, self._sums(len(order)))
+                arguments |= {"partner": self._array(port.partner), "sums": sums}
+        return arguments
+
+    def _tensor(self, place: int) -> Tensor:
+        return self._tensors[self._program.phased.tensor_at[place]]
+
+    def _array(self, array: Array | None) -> Any:
+        if array is None or isinstance(array, str):
+            return array
+        if array not in self._arrays:
+            if isinstance(array, int):
+                phased = self._program.phased
+                own = phased.per_row[phased.tensor_at[array]]
+                assert own
+                rows = self._tensor(array).movedim(own.axis, 0)
+                self._arrays[array] = rows.resolve_neg().contiguous()
+            else:
+                shape = (self._program.counts[array[1]], array[0].width)
+                self._arrays[array] = native.empty(shape, self._new(0))
+        return self._arrays[array]
+
+
+class Field(_Launches):
+    """f, with tensors that autograd does not follow."""
+
+    def __init__(
+        self,
+        program: GraphProgram,
+        tensors: Sequence[Tensor],
+        numbers: tuple[float, ...],
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(program, tensors, numbers, dtype, None)
+
+    def evaluate(
+        self, time: float, inputs: Tensor | None, state: Tensor | None, value: Tensor | None
+    ) -> None:
+        self._run(time, {"state": state, "inputs": inputs, "value": value})
+
+
+class FieldAdjoint(_Launches):
+    """The vector-Jacobian products of one backward pass."""
+
+    def retreat(
+        self,
+        time: float,
+        inputs: Tensor | None,
+        state: Tensor | None,
+        seed: Tensor,
+        state_gradient: Tensor,
+        input_gradient: Tensor | None,
+    ) -> None:
+        """Writes the last two, and adds to the tensors' gradients."""
+        arrays = {"state": state, "inputs": inputs, "seed": seed}
+        self._run(
+            time, arrays | {"state_gradient": state_gradient, "input_gradient": input_gradient}
+        )
+
+    def gradients(self, learnt: Sequence[bool]) -> list[Tensor | None]:
+        """Of each tensor, summed over the evaluations."""
+        phased, total = self._program.phased, self._pool_sums.sum(0)
+        for places, sums in self._constant_sums:
+            total.index_add_(0, torch.from_numpy(places), sums.sum(0))
+        by_row = dict(self._row_sums)
+        for edges, sums in self._edge_sums.items():
+            order = self._program.compressed(edges).order
+            of_product = self._new(len(order)).index_add_(0, order, sums.to(self._dtype))
+            for k, place in enumerate(edges.weights):
+                others = [self._tensor(x).reshape(-1) for x in edges.weights]
+                share = math.prod(others[:k] + others[k + 1 :], start=of_product)[:, None]
+                by_row[place] = by_row[place] + share if place in by_row else share
+
+        def gradient(x: Tensor, index: int) -> Tensor:
+            place, own = phased.offsets[index], phased.per_row[index]
+            if not own:
+                return total[place : place + x.numel()].to(self._dtype).view(x.shape)
+            if place not in by_row:
+                return torch.zeros_like(x)
+            return by_row[place].view(x.movedim(own.axis, 0).shape).movedim(0, own.axis)
+
+        return [gradient(x, k) if learnt[k] else None for k, x in enumerate(self._tensors)]
