@@ -75,7 +75,7 @@ class Trace(TorchFunctionMode):
         except Unsupported as reason:
             self.refusal = str(reason)
             return func(*args, **kwargs)
-        except RuntimeError:  # as from the tensors of torch.func, which have no memory of their own
+        except (RuntimeError, ValueError):  # torch.func's and lazy tensors have no memory
             self.refusal = f"it calls {name_of(func)} on a tensor that cannot be inspected"
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
