@@ -295,19 +295,31 @@ class Stateful(nn.Module):
         return self.net(y.sub_(self.mean) + t) + torch.randn_like(y)
 
 
-@pytest.mark.parametrize("as_closure", [False, True])
+@pytest.mark.parametrize("form", ["module", "closure", "torch.compile"])
 @pytest.mark.parametrize("method", ["corrector", "gl"])
-def test_recomputing_repeats_random_numbers_and_buffers(device, method, as_closure):
+def test_recomputing_repeats_random_numbers_and_buffers(device, method, form):
     original, y0, results = Stateful().to(device, F64), learnt(torch.randn(6, 3), device), []
     for solver in (fdeint, fdeint_adjoint):
         net = copy.deepcopy(original)
         torch.manual_seed(1)
-        func = (lambda t, y, net=net: net(t, y)) if as_closure else net
+        func = (lambda t, y, net=net: net(t, y)) if form == "closure" else net
+        if form == "torch.compile" and solver is fdeint_adjoint:
+            func = torch.compile(net, backend="aot_eager")
         y = solver(func, y0, 0.7, 0.5, 0.0625, method, {"memory": 6})
         torch.rand(3, device=device)
         results.append([*with_gradients(y, [y0, *net.parameters()]), *net.buffers()])
         results[-1].append(torch.rand(3, device=device))
     assert_all_close(*results)
+
+
+def test_a_lazy_module_may_start_in_the_adjoint():
+    results = []
+    for solver in (fdeint, fdeint_adjoint):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d(), nn.Tanh())
+        y = solver(lambda t, y, net=net: net(y), torch.randn(5, 2), 0.7, 1, 0.25, "l1")
+        results.append(with_gradients(y, [*net.parameters()]))
+    assert_all_close(*results, 1e-6)
 
 
 def test_no_activation_outlives_its_call():

@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from .._kernels import native
@@ -44,6 +45,7 @@ class Evaluations:
         self.tables: dict[Hashable, Tensor] = {}
         self.captured: dict[Edge, Tensor] = {}  # the tensors that f uses, which need a gradient
         self.is_complete = True  # or TorchScript or the like has hidden one that is no leaf
+        self.initialises = False  # f writes to a parameter, as a lazy module does just once
         self._count, self._device = count, device
         self._generators = [torch.default_generator]
         if device.type == "cuda":
@@ -65,6 +67,7 @@ class Evaluations:
         states = [generator.get_state() for generator in self._generators]
         with _Watch() as watch:
             call = self._traced(evaluate, None)
+        self.initialises |= watch.writes_parameter
         self._writes_to_y |= version_of(y) != version
         for generator, state in zip(self._generators, states, strict=True):
             if not torch.equal(state, generator.get_state()):
@@ -142,16 +145,17 @@ class _Watch(TorchFunctionMode):
         self.inputs: dict[Edge, weakref.ref[Tensor]] = {}
         self.written: weakref.WeakKeyDictionary[UntypedStorage, Tensor]
         self.written = weakref.WeakKeyDictionary()
+        self.writes_parameter = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or (kind := kind_of(func)) is Kind.QUERY:
+        if (kind := kind_of(func)) is Kind.QUERY:
             return func(*args, **kwargs)
         tensors, name = tensors_in((*args, *kwargs.values())), name_of(func)
         for x in tensors:
-            if (node := x.grad_fn) is not None:
+            if not is_lazy(x) and (node := x.grad_fn) is not None:
                 self.inputs[node, x.output_nr] = weakref.ref(x)
         if kind is Kind.IN_PLACE or (kind is Kind.IMPURE and name.endswith("_")):
             self._save(tensors_in(args[:1]))
@@ -163,7 +167,8 @@ class _Watch(TorchFunctionMode):
 
     def _save(self, targets: list[Tensor]) -> None:
         for x in targets:
-            is_buffer = x.grad_fn is None and x.layout is torch.strided
+            self.writes_parameter |= isinstance(x, nn.Parameter)
+            is_buffer = not is_lazy(x) and x.grad_fn is None and x.layout is torch.strided
             if is_buffer and (storage := x.untyped_storage()) not in self.written:
                 self.written[storage] = _bytes(storage).clone()
 

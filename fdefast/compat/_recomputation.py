@@ -14,6 +14,7 @@ from .._solver.autograd_graphs import Flow, differentiated
 from .._solver.explicit import AnyStepper, Run, Solution, run_called, torch_only
 from .._solver.problem import Problem
 from .._solver.progress import Progress
+from .._torch_internals import ignoring_torch_compile
 from ._evaluations import Evaluations
 
 
@@ -32,7 +33,8 @@ class RecomputingRun(Run):
         self, report: Progress, check: Callable[[Tensor, AnyStepper, int], object]
     ) -> Solution:
         problem, scheme, evaluations = self.problem, self.scheme, self._evaluations
-        if not self.refusal or torch_only(problem.y0.device) or not evaluations.is_complete:
+        is_repeatable = evaluations.is_complete and not evaluations.initialises
+        if not self.refusal or torch_only(problem.y0.device) or not is_repeatable:
             return super().solution(report, check)
 
         def call(*arguments: Tensor) -> Tensor:
@@ -51,8 +53,8 @@ class RecomputingRun(Run):
             )
         if not evaluations.is_complete:
             raise RuntimeError(
-                "func began to use a tensor in code that torch functions do not show (TorchScript "
-                "or torch.compile), and fdeint_adjoint cannot give it a gradient: use fdeint"
+                "func began to use a tensor in code that torch functions do not show, such as "
+                "TorchScript, and fdeint_adjoint cannot give it a gradient: use fdeint"
             )
         sources = problem.y0, scheme.coefficients, *evaluations.captured.values()
         return Solution(_Adjoint.apply((problem, scheme, evaluations, states), *sources), growth)
@@ -76,7 +78,8 @@ class _Adjoint(torch.autograd.Function):
             raise NotImplementedError(
                 "fdeint_adjoint cannot be differentiated again (create_graph=True): use fdeint"
             )
-        return None, *for_each_cotangent(lambda member: _retreat(ctx, member), gradient)
+        with ignoring_torch_compile:
+            return None, *for_each_cotangent(lambda member: _retreat(ctx, member), gradient)
 
 
 class _Seed(torch.autograd.Function):

@@ -15,7 +15,7 @@ from .._solver.errors import SolverError
 from .._solver.explicit import Run
 from .._solver.grid import check_size
 from .._solver.problem import make_problem
-from .._torch_internals import outside_torch_compile
+from .._torch_internals import ignoring_torch_compile, outside_torch_compile
 from ._recomputation import RecomputingRun
 from ._schemes import states_by
 from ._state import state_of
@@ -74,8 +74,10 @@ def fdeint_adjoint(
     Those calls see the random numbers and the buffers that the first ones saw, and leave both as
     they were. If `func` then gives another value, the backward pass raises RuntimeError.
     """
-    kind = RecomputingRun if torch.is_grad_enabled() else Run
-    return _solve(func, y0, beta, t, step_size, method, options, kind)
+    if not torch.is_grad_enabled():
+        return _solve(func, y0, beta, t, step_size, method, options, Run)
+    with ignoring_torch_compile:  # which would hide the tensors that func uses and changes
+        return _solve(func, y0, beta, t, step_size, method, options, RecomputingRun)
 
 
 def _solve(
