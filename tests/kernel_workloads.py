@@ -9,7 +9,7 @@ from problems import F64, learnt, mlp, solved, with_gradients
 import fdefast
 
 
-def solve_of(widths, batch, steps=3, orders=False, **options):
+def solve_of(widths, batch, steps=3, orders=False, held=False, **options):
     """A solve whose f has every kind of instruction, and every kind of gradient."""
 
     def work(dtype, device):
@@ -23,7 +23,8 @@ def solve_of(widths, batch, steps=3, orders=False, **options):
         def f(t, y, u):
             return net(torch.cat([t, y, u], 1)) - rate * y.sum(1, keepdim=True).sin() * y
 
-        return solved(f, y0, [rate, u, *net.parameters()], alpha, steps, u=u, **options)
+        given = fdefast.Held(u) if held else u
+        return solved(f, y0, [rate, u, *net.parameters()], alpha, steps, u=given, **options)
 
     return work
 

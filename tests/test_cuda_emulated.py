@@ -43,6 +43,7 @@ SOLVES = {
         (1, H100[1]),
         F64,
     ),
+    "a held input": (solve_of((2, 5, 2), 5, native=True, held=True), (1, H100[1]), F64),
     "little shared memory": (solve_of((33, 9, 33), 9, 2, native=True), (1, 4096), torch.float32),
     "called": (solve_of((7, 5, 7), 11, 2, native=False, orders=True), H100, F64),
     "called, euler": (

@@ -31,6 +31,7 @@ _POLYNOMIAL = frozenset(
 )
 _SMOOTH_LAYERS = frozenset(
     {"tanh", "sigmoid", "erf", "gelu", "silu", "softplus", "mish", "layer_norm", "group_norm"}
+    | {"rms_norm"}
 )
 _KINKED_LAYERS = frozenset(
     {"relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "hardtanh"}
