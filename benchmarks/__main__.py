@@ -13,7 +13,14 @@ from . import harness
 # These run by default. The studies of the solver, of learning and of discovery run by name.
 KERNELS = ["training_step", "history_step", "sampled_data", "quadrature", "special", "blocks"]
 DEFAULTS = {
-    "cpu": [*KERNELS, "accuracy", "other_shapes", "every_function", "start_up"],
+    "cpu": [
+        *KERNELS,
+        "second_derivative",
+        "accuracy",
+        "other_shapes",
+        "every_function",
+        "start_up",
+    ],
     "cuda": KERNELS,
 }
 

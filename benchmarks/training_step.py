@@ -38,10 +38,10 @@ WORKLOADS = {
 }
 
 
-def training_step(
-    work: Workload, solver: Callable[..., torch.Tensor], device: str, **options: object
-) -> Callable[[], tuple[torch.Tensor, ...]]:
-    """A function that takes the step, and returns the loss and the order's gradient."""
+def model(
+    work: Workload, device: str
+) -> tuple[nn.Module, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The network, t, y0 and a learnt order."""
     torch.manual_seed(0)
     layers = [nn.Linear(*work.widths[:2])]
     for activation, *shape in zip(work.activations, work.widths[1:], work.widths[2:], strict=False):
@@ -49,7 +49,14 @@ def training_step(
     net = nn.Sequential(*layers).to(device)
     y0 = torch.randn(work.batch, work.widths[0]).to(device)
     t = (torch.arange(work.times) / 256).to(device)
-    alpha = torch.tensor(0.8, device=device, requires_grad=True)
+    return net, t, y0, torch.tensor(0.8, device=device, requires_grad=True)
+
+
+def training_step(
+    work: Workload, solver: Callable[..., torch.Tensor], device: str, **options: object
+) -> Callable[[], tuple[torch.Tensor, ...]]:
+    """A function that takes the step, and returns the loss and the order's gradient."""
+    net, t, y0, alpha = model(work, device)
     learnt = [alpha, *net.parameters()]
 
     def step() -> tuple[torch.Tensor, ...]:

@@ -86,6 +86,13 @@ is_inside_torch_func = torch._C._are_functorch_transforms_active
 outside_torch_func = torch._C._DisableFuncTorch  # a context manager
 
 
+def outside_vmap() -> contextlib.AbstractContextManager[Any]:
+    """For work with autograd on ordinary tensors, in a backward pass that `torch.vmap` runs."""
+    if not is_inside_torch_func():
+        return contextlib.nullcontext()
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 _is_batched = torch._C._functorch.is_batchedtensor
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 

@@ -424,15 +424,6 @@ def test_last_path_reports_the_work(native, method, evaluations):
     assert (path.steps, path.rejected, path.evaluations) == (10, 0, evaluations)
 
 
-@paths
-def test_second_derivatives_raise_rather_than_vanish(native):
-    def loss(y0):
-        return solve(lambda t, y: -y * y, [0, 0.4], y0, 0.5, 0.1, native=native).sum()
-
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.autograd.functional.hessian(loss, learnt([0.5]))
-
-
 @methods
 def test_torch_func_transforms_agree_with_finite_differences(device, method):
     def end(y0, alpha):

@@ -1,6 +1,6 @@
 """A whole fixed-step solve of a recorded f as one autograd node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,10 @@ from .._torch_internals import direct_apply
 from .cotangents import Gradients, for_each_cotangent
 from .native import empty, launch
 from .program import Program, Wanted
-from .scheme import Scheme, initial_gradients, refuse_second_derivative
+from .replay import Sources, replayable
+from .scheme import Scheme, are_by_evaluation, initial_gradients
 from .tableau import Tableau
+from .torch_graph import TorchGraph
 
 
 class Recorded(NamedTuple):
@@ -20,11 +22,6 @@ class Recorded(NamedTuple):
     tensors: tuple[torch.Tensor, ...]  # detached where autograd would not reach them through f
     numbers: tuple[float, ...]
     originals: tuple[torch.Tensor, ...]  # the same, but attached if they move a switch, as in t > p
-
-
-def are_by_evaluation(inputs: torch.Tensor | None, scheme: Scheme) -> bool:
-    """Whether each evaluation has its own input, rather than that of its point of the grid."""
-    return inputs is not None and inputs.shape[1] > scheme.steps + 1
 
 
 class _Solve(torch.autograd.Function):
@@ -66,6 +63,8 @@ class _Solve(torch.autograd.Function):
         )["growth"].view(-1, *y0.shape)
         learns_table = needed[3] and isinstance(scheme, Tableau)
         ctx.save_for_backward(tape, inputs, pool, y0.clone() if learns_table else None)
+        if wanted:
+            ctx.sources = Sources.of(y0, drift, coefficients, inputs, *tensors)
         ctx.mark_non_differentiable(growth)
         ctx.set_materialize_grads(False)
         return states, growth
@@ -75,7 +74,6 @@ class _Solve(torch.autograd.Function):
         needed = ctx.needs_input_grad
         if gradient is None:
             return (None,) * len(needed)
-        refuse_second_derivative()
         tape, inputs, pool, y0 = ctx.saved_tensors
         scheme, arguments = ctx.scheme, ctx.shared | ctx.executable.backward.arguments(pool)
         if learns_table := y0 is not None:
@@ -103,7 +101,28 @@ class _Solve(torch.autograd.Function):
                 *ctx.executable.gradients(made, tape.dtype),
             )
 
-        return None, *for_each_cotangent(adjoint, gradient)
+        if not torch.is_grad_enabled():
+            return None, *for_each_cotangent(adjoint, gradient)
+        return None, *_replayable(ctx, pool, adjoint, gradient)
+
+
+def _replayable(
+    ctx: Any,
+    pool: torch.Tensor,
+    adjoint: Callable[[torch.Tensor], Gradients],
+    gradient: torch.Tensor,
+) -> Gradients:
+    executable = ctx.executable
+    *pieces, numbers = pool[: executable.graph.pool_size].tensor_split(
+        executable.offsets[1:].tolist()
+    )
+
+    def field(tensors: Sequence[torch.Tensor]) -> TorchGraph:
+        own = torch.cat([*[x.reshape(-1) for x in tensors], numbers])
+        return TorchGraph(executable.graph, own, executable.learnt_mask.numpy())
+
+    tensors = [x.view(shape) for x, shape in zip(pieces, executable.shapes, strict=True)]
+    return replayable(ctx, ctx.sources, ctx.scheme, tensors, field, adjoint, gradient)
 
 
 _solve = direct_apply(_Solve)

@@ -10,11 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_internals import is_batched, is_zero_tensor
+from .._torch_internals import is_batched, is_zero_tensor, outside_vmap
 from . import ops
 
 Gradients = Sequence[Tensor | None]
 _collecting: dict[int, list[Tensor]] = {}
+
+
+def added(left: Gradients, right: Gradients) -> Gradients:
+    pairs = zip(left, right, strict=True)
+    return [y if x is None else x if y is None else x + y for x, y in pairs]
 
 
 def _collect(cotangent: Tensor, key: int) -> Tensor:
@@ -66,3 +71,11 @@ def for_each_cotangent(backward: Callable[[Tensor], Gradients], cotangent: Tenso
     """`backward(cotangent)`, for a `backward` that can take only an ordinary contiguous tensor."""
     cotangents = split(cotangent)
     return cotangents.joined([backward(member) for member in cotangents.members])
+
+
+def for_each_member(backward: Callable[[Tensor], Gradients], cotangent: Tensor) -> Gradients:
+    """The same for a `backward` that uses autograd itself."""
+    cotangents = split(cotangent)
+    with outside_vmap():
+        results = [backward(member) for member in cotangents.members]
+    return cotangents.joined(results)

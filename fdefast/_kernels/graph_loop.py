@@ -3,6 +3,7 @@
 Every row needs its neighbours' latest values, so the loop over time is here and not in a kernel.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import direct_apply
-from .compiled_loop import Recorded, are_by_evaluation
+from .compiled_loop import Recorded
 from .cotangents import Gradients, for_each_cotangent
 from .graph_field import Field, FieldAdjoint, GraphProgram
+from .graph_in_torch import field_in_torch
 from .native import empty
 from .program import Wanted
+from .replay import Sources, replayable
 from .rows import Backward, Forward
-from .scheme import Modes, Scheme, refuse_second_derivative
+from .scheme import Modes, Scheme, are_by_evaluation
 
 
 def _input_at(scheme: Scheme, evaluation: int, inputs: Tensor) -> Tensor:
@@ -68,6 +71,7 @@ class _Solve(torch.autograd.Function):
         states, growth = rows.finish()
         if wanted:
             ctx.made = program, recorded.numbers, wanted, rows.common
+            ctx.sources = Sources.of(y0, drift, coefficients, inputs, *tensors)
             ctx.save_for_backward(points, inputs, *[x.clone() for x in tensors])
         ctx.mark_non_differentiable(growth)
         ctx.set_materialize_grads(False)
@@ -78,7 +82,6 @@ class _Solve(torch.autograd.Function):
         needed = ctx.needs_input_grad
         if gradient is None:
             return (None,) * len(needed)
-        refuse_second_derivative()
         points, inputs, *tensors = ctx.saved_tensors
         program, numbers, wanted, common = ctx.made
         scheme, count = common.scheme, common.shape[0]
@@ -109,7 +112,14 @@ class _Solve(torch.autograd.Function):
                 initial[0] = point_gradient.add_(initial[0]).add_(states_gradient[0])
             return *initial, inputs_gradient, *reverse.gradients(wanted.tensors)
 
-        return None, *for_each_cotangent(adjoint, gradient)
+        def by_node(outputs: Tensor) -> Gradients:
+            return adjoint(outputs.transpose(0, 1).contiguous())
+
+        if not torch.is_grad_enabled():
+            return None, *for_each_cotangent(adjoint, gradient)
+        make_field = functools.partial(field_in_torch, program, numbers, common.dtype)
+        solve = (ctx, ctx.sources, scheme, tensors, make_field)
+        return None, *replayable(*solve, by_node, gradient.transpose(0, 1))
 
 
 _solve = direct_apply(_Solve)

@@ -1,6 +1,7 @@
 """What the drivers of the explicit schemes know of one: its schedule, tables and gradients."""
 
 import abc
+import copy
 import functools
 import math
 from dataclasses import dataclass
@@ -54,6 +55,11 @@ class Scheme(abc.ABC):
             "outputs": self.outputs,
             "slots": None if slots is None else on_device(slots, device),
         }
+
+    def with_coefficients(self, coefficients: torch.Tensor) -> "Scheme":
+        other = copy.copy(self)
+        other.coefficients = coefficients
+        return other
 
     def index(self, evaluation: Any) -> Any:
         """The node at which an evaluation takes place."""
@@ -112,6 +118,11 @@ class Modes(Scheme):
         return arguments
 
 
+def are_by_evaluation(inputs: torch.Tensor | None, scheme: Scheme) -> bool:
+    """Whether each evaluation has its own input, rather than that of its point of the grid."""
+    return inputs is not None and inputs.shape[1] > scheme.steps + 1
+
+
 def first_weight(alpha: torch.Tensor, h: float) -> torch.Tensor:
     """h^a / Gamma(a + 1): the weight of the latest value of f in the product rectangle rule."""
     return torch.exp(alpha * math.log(h) - torch.lgamma(alpha + 1))
@@ -144,11 +155,3 @@ def initial_gradients(
     """The gradients of y0, the drift and, for Modes, alpha. Autograd sums each to its shape."""
     planes = totals.view(-1, *shape)
     return [planes[index] if wanted else None for index, wanted in enumerate(needed)]
-
-
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise NotImplementedError(
-            "solve's adjoint cannot be differentiated again (create_graph=True). For second "
-            "derivatives, call solve inside torch.func.grad, torch.func.hessian or the like."
-        )

@@ -12,9 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .._torch_internals import direct_apply, is_batched, keeps_graph
+from .._torch_internals import direct_apply, is_batched, keeps_graph, outside_vmap, version_of
 from . import ops
-from .cotangents import Gradients, split
+from .cotangents import Gradients, added, for_each_member, split
+
+# The kernels have the weights' first derivative in the order. Beyond that come central differences
+# of the weights, which are smooth and in float64, and never of f. This leaves an error near 1e-9.
+ORDER_STEP = 2.0**-17
 
 
 class Curvature(Protocol):
@@ -44,10 +48,20 @@ def refuse_changed_sources(node: Node, sources: Sequence[Tensor | None]) -> None
     """Raises if a source no longer has the place in the graph that it had when `node` was made."""
     before = {None, *[x for x, _ in node.next_functions]}
     if any(x is not None and x.grad_fn not in before for x in sources):
-        raise changed_source_error()
+        raise _changed_source_error()
 
 
-def changed_source_error() -> RuntimeError:
+def stamp(*tensors: Tensor | None) -> int:
+    """It grows when one is written to. Those from inference mode count no writes."""
+    return sum([version_of(x) for x in tensors if x is not None and not x.is_inference()])
+
+
+def refuse_changed_values(stamped: int, *tensors: Tensor | None) -> None:
+    if stamp(*tensors) != stamped:
+        raise _changed_source_error()
+
+
+def _changed_source_error() -> RuntimeError:
     return RuntimeError(
         "a second derivative needs y0, dy0, alpha, u and the tensors of f as they were in the "
         "solve, but one has been changed in place since. Differentiate before you change it."
@@ -96,12 +110,8 @@ class _Product(torch.autograd.Function):
         if any(x is not None for x in directions):  # H is symmetric
             results = _products(ctx.curvature, directions)[1:]
         if cotangent is not None:
-            with torch.no_grad():
-                batch = split(cotangent)
-                further = batch.joined([ctx.curvature.gradients(x) for x in batch.members])
-            further = _last(further, [cotangent])
-            pairs = zip(results, further, strict=True)
-            results = [y if x is None else x if y is None else x + y for x, y in pairs]
+            further = for_each_member(ctx.curvature.gradients, cotangent)
+            results = added(results, _last(further, [cotangent]))
         pairs = zip(results, ctx.needs_input_grad[1:], strict=True)
         return None, *[value if is_needed else None for value, is_needed in pairs]
 
@@ -116,12 +126,10 @@ def _products(curvature: Curvature, directions: Gradients) -> Gradients:
     count = len(widest.members)
     if any(x and x.places is not None and len(x.members) != count for x in batches):
         raise NotImplementedError("solve has no second derivative under nested vmaps")
-    return widest.joined(
-        [
-            _product(curvature, *[x and x.members[k % len(x.members)] for x in batches])
-            for k in range(count)
-        ]
-    )
+    with outside_vmap():
+        members = [[x and x.members[k % len(x.members)] for x in batches] for k in range(count)]
+        products = [_product(curvature, *x) for x in members]
+    return widest.joined(products)
 
 
 def _last(values: Gradients, sources: Sequence[Tensor | None]) -> Gradients:
@@ -134,10 +142,10 @@ def _last(values: Gradients, sources: Sequence[Tensor | None]) -> Gradients:
 
 
 def partial_gradients(
-    total: Tensor | float, inputs: Sequence[Tensor], create_graph: bool = False
+    total: Tensor | float, inputs: Gradients, create_graph: bool = False
 ) -> list[Tensor | None]:
     """Of a sum, in leaves that may not need one. The graph is kept."""
-    wanted = [x for x in inputs if x.requires_grad]
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
     if not (isinstance(total, Tensor) and total.requires_grad and wanted):
         return [None] * len(inputs)
     found = iter(
@@ -145,7 +153,7 @@ def partial_gradients(
             total, wanted, retain_graph=True, create_graph=create_graph, allow_unused=True
         )
     )
-    return [next(found) if x.requires_grad else None for x in inputs]
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]
 
 
 def dot(left: Gradients, right: Gradients) -> Tensor | float:

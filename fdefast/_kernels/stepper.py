@@ -5,40 +5,56 @@ backward, so memory is linear in the steps. Each node takes the last one's resul
 used it, which makes autograd run them all, and in order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._torch_internals import after_backward_pass, backward_pass_id, direct_apply, is_batched
+from .._torch_internals import (
+    after_backward_pass,
+    backward_pass_id,
+    direct_apply,
+    is_batched,
+    outside_vmap,
+)
 from .cotangents import Cotangents, Gradients, split
 from .rows import Backward, Forward
-from .scheme import Scheme, refuse_second_derivative
+from .scheme import Scheme
+from .second_order import refuse_changed_values, stamp
+from .transposed import Transposed
 
 
 class _Shared:
     """What the nodes of one solve have in common. It holds no node, so it forms no cycle."""
 
-    def __init__(self, forward: Forward, keeps_values: bool) -> None:
+    def __init__(self, forward: Forward, y0: torch.Tensor) -> None:
         self.forward: Forward | None = forward
-        self.common, self.keeps_values = forward.common, keeps_values
+        self.common, coefficients = forward.common, forward.common.scheme.coefficients
+        self.keeps_values = coefficients.requires_grad
+        self._y0 = None if self.common.y0 is None else y0
+        self._stamp = stamp(self._y0, coefficients)
         self._passes: dict[int, _Pass] = {}
 
     def backward(self) -> "_Pass":
         """The backward pass that is running, which may start at any node."""
         task = backward_pass_id()
         if task not in self._passes:
-            refuse_second_derivative()
-            self._passes[task] = _Pass(Backward(self.common))
+            self._passes[task] = _Pass(self._adjoint)
             after_backward_pass(lambda: self._passes.__delitem__(task))
         return self._passes[task]
+
+    def _adjoint(self) -> Backward | Transposed:
+        if not torch.is_grad_enabled():
+            return Backward(self.common)
+        refuse_changed_values(self._stamp, self._y0, self.common.scheme.coefficients)
+        return Transposed(self.common, Stepper, self._y0)
 
 
 class _Pass:
     """The adjoint of a backward pass, or one for each of a batch of cotangents."""
 
-    def __init__(self, adjoint: Backward) -> None:
-        self.adjoints = [adjoint]
+    def __init__(self, new_adjoint: Callable[[], Backward | Transposed]) -> None:
+        self.adjoints, self._new_adjoint = [new_adjoint()], new_adjoint
         self.batch: Cotangents | None = None
 
     def members(self, cotangent: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
@@ -48,8 +64,8 @@ class _Pass:
         cotangents = split(cotangent)
         if cotangents.places is None:
             return cotangents.members * len(self.adjoints)
-        self.batch, common = cotangents, self.adjoints[0].common
-        self.adjoints += [Backward(common) for _ in cotangents.members[len(self.adjoints) :]]
+        self.batch = cotangents
+        self.adjoints += [self._new_adjoint() for _ in cotangents.members[len(self.adjoints) :]]
         return cotangents.members
 
 
@@ -75,20 +91,25 @@ class _Advance(torch.autograd.Function):
         if running.batch is None and (gradient is None or not is_batched(gradient)):
             return _retreat(ctx, gradient, running.adjoints[0])
         members = running.members(gradient)
-        results = [_retreat(ctx, *pair) for pair in zip(members, running.adjoints, strict=True)]
+        with outside_vmap():
+            results = [_retreat(ctx, *pair) for pair in zip(members, running.adjoints, strict=True)]
         return tuple(running.batch.joined(results))
 
 
-def _retreat(ctx: Any, gradient: torch.Tensor | None, adjoint: Backward) -> Gradients:
+def _retreat(ctx: Any, gradient: torch.Tensor | None, adjoint: Backward | Transposed) -> Gradients:
     """The backward pass of an _Advance, for one cotangent."""
     shared, evaluation = ctx.step
+    f = ctx.saved_tensors[0] if shared.keeps_values else None
+    if isinstance(adjoint, Transposed):
+        of_f, *initial = adjoint.retreat(evaluation, gradient, f)
+        pairs = zip(initial or [None], ctx.needs_input_grad[2:], strict=True)
+        return None, of_f, *[value if needed else None for value, needed in pairs]
     if gradient is None:
         common = shared.common
         f_gradient = torch.empty(common.shape, dtype=common.dtype, device=common.device)
     else:
         gradient = gradient.contiguous()
         f_gradient = torch.empty_like(gradient)
-    f = ctx.saved_tensors[0] if shared.keeps_values else None
     adjoint.retreat(evaluation, gradient, f, f_gradient)
     if evaluation > 0:
         return None, f_gradient, None
@@ -122,7 +143,7 @@ class Stepper:
 
     def __init__(self, scheme: Scheme, y0: torch.Tensor, drift: torch.Tensor | None) -> None:
         self._forward = Forward(scheme, y0, drift)
-        self._shared = _Shared(self._forward, scheme.coefficients.requires_grad)
+        self._shared = _Shared(self._forward, y0)
         self._y0, self._evaluation = y0, 0
         self._before: tuple[torch.Tensor | None, ...] = (y0, drift, scheme.coefficients)
         self._is_linked = False

@@ -1,5 +1,6 @@
 """Explicit schemes as tables of weights that torch can differentiate; see csrc/core/tableau.h."""
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,11 @@ class Tableau(Scheme):
         lags = weights.lags.flip(1).flatten()
         times = grid.t0 + grid.h * nodes
         return Tableau(times, stages, len(slots), factors, lags, offsets, slots, is_gauged)
+
+    def with_coefficients(self, coefficients: torch.Tensor) -> Scheme:
+        other = copy.copy(self)
+        other.coefficients, other._arguments = coefficients, {}
+        return other
 
     def time(self, node: int) -> float:
         return self.nodes.item(node)

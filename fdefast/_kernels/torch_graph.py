@@ -47,10 +47,16 @@ class TorchGraph:
 
     `numbers` is the graph's pool without the literals, and `learnt` says which of them need a
     gradient. `rows` has the row of the batch for each point; by default the points are the batch.
+    `further` has the functions of the values that only an f on a graph has.
     """
 
     def __init__(
-        self, graph: Graph, numbers: Tensor, learnt: NDArray[np.bool_], rows: Tensor | None = None
+        self,
+        graph: Graph,
+        numbers: Tensor,
+        learnt: NDArray[np.bool_],
+        rows: Tensor | None = None,
+        further: dict[Value, Callable[..., Tensor]] | None = None,
     ) -> None:
         self._graph, self._dtype = graph, numbers.dtype
         self._pool = torch.cat([numbers, numbers.new_tensor(graph.literals)])
@@ -58,7 +64,9 @@ class TorchGraph:
         self._constants: Tensors = {}
         self._steps: list[tuple[Value, Callable[..., Tensor]]] = []
         for value in graph.needed_for([graph.result]):
-            if value.places is not None:
+            if further and value in further:
+                self._steps.append((value, further[value]))
+            elif value.places is not None:
                 own = self._pool_for(value.places)[self._indices(value.places)]
                 self._constants[value] = own if rows is None or len(own) == 1 else own[rows]
             elif value.op == "gather":

@@ -54,7 +54,7 @@ def traced(
 def _walk(
     roots: Iterable[Node | None], is_inside: Callable[[Node, int], bool]
 ) -> tuple[set[Node], Exits]:
-    """The nodes that can be reached from the roots, and the edges at which the way ends."""
+    """The nodes that the roots lead to, and the edges at which the way ends."""
     waiting: list[Any] = [x for x in roots if x]
     seen, exits = set(waiting), Exits()
     while waiting:

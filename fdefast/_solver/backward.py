@@ -9,10 +9,10 @@ import torch
 from torch.autograd.graph import Node
 
 from .._kernels.collocation import attach
-from .._kernels.cotangents import split
+from .._kernels.cotangents import for_each_member, split
 from .._kernels.second_order import differentiable, refuse_changed_sources
 from .autograd_graphs import Graphs
-from .curvature import CollocationCurvature
+from .curvature import CollocationCurvature, of_sources
 from .launcher import Gradients, Launcher
 from .refinement import checked_gradients
 from .right_side import Solution
@@ -111,13 +111,13 @@ def _differentiable_gradients(
             gradients += flow if launcher.plan.check_stages else own.flow()
         return gradients, found.solution
 
-    inputs, results = sources + [own.source() for own in graphs], []
-    cotangents, share = split(cotangent), _tolerance(launcher, first)
-    for member in cotangents.members:
-        known = member.detach().clone()
+    def attached(member: torch.Tensor) -> Sequence[torch.Tensor | None]:
+        known, share = member.detach().clone(), _tolerance(launcher, first)
         gradients, solution = listed(known)
         curvature = CollocationCurvature(
             launcher, first, solution, graphs, known, share, lambda x: listed(x)[0]
         )
-        results.append(differentiable(gradients, curvature, member, inputs))
-    return curvature.of_sources(cotangents.joined(results))
+        inputs = sources + [own.source() for own in graphs]
+        return differentiable(gradients, curvature, member, inputs)
+
+    return of_sources(graphs, for_each_member(attached, cotangent))

@@ -23,6 +23,16 @@ _KINKED_SHARE = 0.1  # the tolerance where kinks move; see `product`
 _MOST_KINKED_HALVINGS = 3
 
 
+def of_sources(graphs: Sequence[Graphs], gradients: Gradients) -> Gradients:
+    """Delivers those of the edges, at the end of the list, and puts zeros in their place."""
+    end = len(gradients) - sum([len(own.edges) for own in graphs])
+    sources, flows = list(gradients[:end]), gradients[end:]
+    for own in graphs:
+        own.deliver(flows[: len(own.edges)])
+        flows = flows[len(own.edges) :]
+    return [*sources, *[own.zeros() for own in graphs]]
+
+
 class CollocationCurvature:
     """See Curvature. Its lists hold the gradients of y0, dy0, alpha and a compiled f's sources,
     and then those of the edges of each of `graphs`: a variable order's, and a called f's."""
@@ -43,12 +53,7 @@ class CollocationCurvature:
         self._sides: list[Linearised] = []
 
     def of_sources(self, gradients: Gradients) -> Gradients:
-        end = len(gradients) - sum([len(own.edges) for own in self._graphs])
-        sources, flows = list(gradients[:end]), gradients[end:]
-        for own in self._graphs:
-            own.deliver(flows[: len(own.edges)])
-            flows = flows[len(own.edges) :]
-        return [*sources, *[own.zeros() for own in self._graphs]]
+        return of_sources(self._graphs, gradients)
 
     def product(self, directions: Gradients) -> Gradients:
         launcher, side = self._launcher, self._launcher.side

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from .._kernels.compiled_loop import Recorded, are_by_evaluation, solve_compiled
+from .._kernels.compiled_loop import Recorded, solve_compiled
 from .._kernels.graph_field import GraphProgram
 from .._kernels.graph_loop import solve_on_graph
 from .._kernels.native import has_kernels
-from .._kernels.scheme import Modes, Scheme
+from .._kernels.scheme import Modes, Scheme, are_by_evaluation
 from .._kernels.stepper import Stepper
 from .._kernels.tableau import Tableau
 from .._kernels.tracking import kept_in_memory

@@ -124,20 +124,8 @@ _BENDS: dict[str, Callable[..., Iterator[Bend]]] = {
 }
 # These have kinks or jumps without a single margin. So have max and min of one tensor.
 _CHOICES = (
-    "amax",
-    "amin",
-    "sort",
-    "topk",
-    "median",
-    "kthvalue",
-    "cummax",
-    "cummin",
-    "rrelu",
-    "max_pool",
-    "adaptive_max_pool",
-    "softshrink",
-    "hardshrink",
-    "grid_sample",
+    *("amax", "amin", "sort", "topk", "median", "kthvalue", "cummax", "cummin", "rrelu"),
+    *("max_pool", "adaptive_max_pool", "softshrink", "hardshrink", "grid_sample"),
 )
 # The autograd nodes of kinks, by which they show in code that torch functions do not show.
 _NODES = ("Relu", "LeakyRelu", "Prelu", "Abs", "Clamp", "Hard", "Max", "Min", "Am", "Threshold")

@@ -18,17 +18,13 @@ import torch
 from torch import Tensor
 
 from .._kernels.collocation import Arrays, Request, node_table
-from .._kernels.cotangents import Gradients
+from .._kernels.cotangents import Gradients, added
+from .._kernels.second_order import ORDER_STEP
 from .at_nodes import Nodes, called_at, compiled_at, order_at
 from .autograd_graphs import largest_entry
 from .called import CalledSide
 from .compiled import CompiledSide
 from .launcher import Launcher
-from .node_values import added
-
-# The kernels have W's first derivative in the order. The rest are central differences of what is
-# smooth and in float64: W itself, never f. This step leaves an error of about 1e-9.
-_ORDER_STEP = 2.0**-17
 
 
 class Parts(NamedTuple):
@@ -139,7 +135,7 @@ class Linearised:
         name, orders = "orders", self._nodes.array("orders")
         if orders is None:
             name, orders = "alpha", torch.from_numpy(self._launcher.orders).view(-1)
-        step = _ORDER_STEP / change.abs().max().item()
+        step = ORDER_STEP / change.abs().max().item()
         return [(0.5 / x, {name: orders + x * change}) for x in (step, -step)]
 
     def _tangent(self, sources: Tensor, orders: Arrays | None = None, **own: Any) -> Arrays:

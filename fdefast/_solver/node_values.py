@@ -17,11 +17,6 @@ from .kinks import Kinks
 Differentiate = Callable[[Tensor | float, Sequence[Tensor], bool], tuple[Gradients, Gradients]]
 
 
-def added(left: Gradients, right: Gradients) -> Gradients:
-    pairs = zip(left, right, strict=True)
-    return [y if x is None else x if y is None else x + y for x, y in pairs]
-
-
 def _stacked(parts: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(parts)) if len(parts) > 1 else parts[0][None]
 
