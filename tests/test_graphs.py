@@ -104,6 +104,7 @@ COMPILED = {
     "attention": attention,
     "pooled": pooled,
     "incidence": incidence,
+    "pulse": lambda p, t, y: p.csr @ y + 8 * (t > 0.15),
     "neighbours": lambda p, t, y: y[torch.arange(p.n).roll(1)] - y,
 }  # fmt: skip
 
@@ -122,6 +123,7 @@ CALLED = {
     "roll": lambda p, t, y: (p.csr @ y).roll(5, 0),
     "dense": lambda p, t, y: p.csr @ y - p.coo.to_dense() @ y,
     "maximum": lambda p, t, y: torch.sparse.mm(p.csr, y, "amax"),
+    "table of neighbours": lambda p, t, y: y[p.j[: 2 * p.n].view(-1, 2)].sum(1),
     "entries": lambda p, t, y: y.scatter_add(0, (p.edge > 0).long(), y[p.j]),
     "dense gradient": lambda p, t, y: (p.y0 @ p.y0.T).relu().to_sparse() @ y / 10,
 }

@@ -29,7 +29,9 @@ class _Compressed(NamedTuple):
 class GraphProgram:
     """A program with the edges of this solve."""
 
-    def __init__(self, phased: PhasedProgram, counts: list[int], indices: list[np.ndarray]) -> None:
+    def __init__(
+        self, phased: PhasedProgram, counts: list[int], indices: dict[int, np.ndarray]
+    ) -> None:
         self.phased, self.graph, self.counts = phased, phased.graph, counts
         self._indices = indices
         self._compressed: dict[tuple[Any, ...], _Compressed] = {}

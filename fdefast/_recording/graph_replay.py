@@ -55,7 +55,7 @@ class _GraphReplay(Replay):
 
     def _start(self, numbers: int) -> None:
         signature = self.signature
-        self.rows, self.shapes, domains = signature.stand_ins
+        self.rows, self.shapes, domains, counts = signature.stand_ins
         time, state, *inputs = signature.arguments
         self.axis = state.index(self.rows)
         self.per_row = [
@@ -69,7 +69,7 @@ class _GraphReplay(Replay):
         ]
         self.offsets = [0, *itertools.accumulate(self.sizes)]
         input_width = inputs[0][1] if inputs else 0
-        graph = Graph(self.offsets[-1] + numbers, state.numel() // self.rows, input_width)
+        graph = Graph(self.offsets[-1] + numbers + counts, state.numel() // self.rows, input_width)
         self.builder = builder = _GraphBuilder(graph, self.rows, self.offsets[-1], signature.dtype)
         now = builder.shared(builder.tracked(graph.time, (self.rows,)))
         self.tracked = [

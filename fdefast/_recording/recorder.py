@@ -16,13 +16,12 @@ import torch
 
 from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
-from .._kernels.graph import Graph
 from .._kernels.graph_field import GraphProgram
 from .._kernels.tracking import kept_in_memory
 from .dtypes import are_exact
 from .graph_replay import translate_on_graph
 from .python_state import PythonState, code_of
-from .stand_ins import with_indices
+from .stand_ins import EdgeLists, with_indices
 from .trace import Signature, Trace, Unsupported, WaryTrace, unexpanded
 from .translate import Translation, translate
 
@@ -66,6 +65,8 @@ class Recorder:
         self._witness: _Witness | None = None
         self._traces: list[tuple[Trace, Signature]] = []
         self._arrays: list[tuple[torch.Tensor, torch.Tensor]] = []  # and their first values
+        self._signature: Signature  # the first trace's, complete with its indices
+        self._edges: EdgeLists | None  # if f works on a graph
         self._f: Callable[..., Any]
         self._code: object = None
         self._arguments: list[torch.Tensor] = []  # for `confirm` and `_without_autocast`
@@ -81,7 +82,7 @@ class Recorder:
             if trace.lowered or ((witness := getattr(_last, "witness", None)) and witness.counts):
                 self._arguments = [x.detach() for x in arguments]
             return self._traced(trace, f, arguments)
-        trace, key = WaryTrace(arguments), (self._code, self._traces[0][1])
+        trace, key = WaryTrace(arguments), (self._code, self._signature)
         if isinstance(f, _SCRIPTS):  # it may have returned y itself, so far
             trace.refusal = _CHANGES
         counts = _searched.get(key)
@@ -112,9 +113,9 @@ class Recorder:
             try:
                 trace.note_result(result)
                 signature = trace.signature()
-                self._traces.append(
-                    (trace, with_indices(signature, trace) if trace.indices else signature)
-                )
+                if not self._traces:
+                    self._signature, self._edges = with_indices(signature, trace)
+                self._traces.append((trace, signature))
             except Unsupported as reason:
                 self.refusal = str(reason)
         return result
@@ -123,9 +124,9 @@ class Recorder:
         """False if the first call settles it: by a refusal, or by repeating the last recording."""
         if self.refusal:
             return False
-        ((trace, signature),) = self._traces
+        ((trace, _),) = self._traces
         witness, _last.witness = getattr(_last, "witness", None), None
-        if witness and witness.code == self._code and witness.agrees(trace, signature):
+        if witness and witness.code == self._code and witness.agrees(trace, self._signature):
             self._witness, self._needs_confirming = witness, witness.counts
             return False
         # Numpy can change these behind torch's back.
@@ -140,24 +141,24 @@ class Recorder:
         """
         if self.refusal:
             return self.refusal
-        trace, signature = self._traces[0]
-        if signature.stand_ins and not takes_graphs:
+        (trace, signature), edges = self._traces[0], self._edges
+        if edges and not takes_graphs:
             return _ON_A_GRAPH
         if self._witness is None:
             second, again = self._traces[1]
             unchanged = all(_equal(*pair) for pair in self._arrays)
             if signature != again or not unchanged or not _same_numbers(trace, second):
                 return _CHANGES
-            translator = translate_on_graph if signature.stand_ins else translate
-            translation = translator(signature, len(trace.numbers), second.aliases)
+            translator = translate_on_graph if edges else translate
+            translation = translator(self._signature, len(trace.numbers), second.aliases)
             if isinstance(translation, str):
                 return translation
             captured = [weakref.ref(tensor) for tensor in trace.captured.values()]
             self._witness = _Witness(
-                signature, trace.numbers, captured, translation, self._code, self._counts
+                self._signature, trace.numbers, captured, translation, self._code, self._counts
             )
         # Edges, and constants that f makes itself, cannot be compared with an earlier solve's.
-        if not signature.stand_ins and all(id(x) in trace.captured for x in trace.constants):
+        if not edges and all(id(x) in trace.captured for x in trace.constants):
             _last.witness = self._witness
         if trace.has_lowered_constants():
             if not (exact := self._without_autocast(trace, signature, like.device)):
@@ -168,20 +169,19 @@ class Recorder:
             x if x.dtype is dtype and x.device == device else x.to(like) for x in trace.constants
         ]
         program, unreached, only_compared, unrounded = self._witness.translation
-        if signature.stand_ins:
-            if unrounded:
-                return _ROUNDS
-            program = GraphProgram(program, trace.row_counts, trace.indices)
-        elif unrounded and not (
-            can_read(like) and are_exact(unrounded, _pool(trace, program.graph))
+        if unrounded and not (
+            can_read(like) and are_exact(unrounded, _pool(trace, program, edges))
         ):
             return _ROUNDS
+        numbers = tuple(trace.numbers)
+        if edges:
+            program, numbers = GraphProgram(program, *edges), (*numbers, *map(float, edges.counts))
         for index in unreached:  # an optimiser treats None and zeros differently
             tensors[index] = tensors[index].detach()
         originals = tuple(tensors)
         for index in only_compared:
             tensors[index] = tensors[index].detach()
-        return Recorded(program, tuple(tensors), tuple(trace.numbers), originals)
+        return Recorded(program, tuple(tensors), numbers, originals)
 
     def _without_autocast(
         self, lowered: Trace, signature: Signature, device: torch.device
@@ -195,7 +195,6 @@ class Recorder:
             arguments.clear()
             trace.note_result(result)
             again = trace.signature()
-            again = with_indices(again, trace) if trace.indices else again
         except (RuntimeError, Unsupported):  # as from a product of float32 and bfloat16
             return None
         outlines = [([call[0] for call in x.calls], x.constants) for x in (signature, again)]
@@ -225,9 +224,15 @@ def _calls(signature: Signature) -> tuple[object, ...]:
     return *(call[:3] for call in signature.calls), signature.result
 
 
-def _pool(trace: Trace, graph: Graph) -> np.ndarray:
+def _pool(trace: Trace, program: Any, edges: EdgeLists | None) -> np.ndarray:
     tensors = [x.detach().double().numpy(force=True).ravel() for x in trace.constants]
-    return np.concatenate([*tensors, trace.numbers, graph.literals])
+    if edges:  # a tensor with rows has one place, which gives no bound
+        tensors = [
+            np.full(1, np.inf) if own else x
+            for x, own in zip(tensors, program.per_row, strict=True)
+        ]
+    counts = edges.counts if edges else []
+    return np.concatenate([*tensors, trace.numbers, counts, program.graph.literals])
 
 
 def _same_numbers(first: Trace, second: Trace) -> bool:
@@ -241,7 +246,7 @@ def _same_numbers(first: Trace, second: Trace) -> bool:
 
 
 def _same_indices(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and np.array_equal(unexpanded(a), unexpanded(b))
+    return a.shape == b.shape and bool((unexpanded(a) == unexpanded(b)).all())
 
 
 def _same_source(a: torch.Tensor, b: torch.Tensor) -> bool:

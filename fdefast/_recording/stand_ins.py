@@ -8,9 +8,9 @@ Where a number of rows equals another length, the axis is a guess. The replay ch
 so a wrong guess only means that f is called.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,6 +56,14 @@ class StandIns(NamedTuple):
     rows: int  # the stand-in length, which divides no other
     shapes: tuple[torch.Size, ...]  # of the tracked tensors
     domains: tuple[int | None, ...]  # of each constant that has rows
+    counts: int  # how many domains there are. Their lengths follow f's numbers in the pool.
+
+
+class EdgeLists(NamedTuple):
+    """What a signature leaves out of a graph."""
+
+    counts: list[int]  # the rows of each domain
+    indices: dict[int, np.ndarray]  # by their places among the trace's
 
 
 class _Rows(NamedTuple):
@@ -63,10 +71,12 @@ class _Rows(NamedTuple):
     length: int
 
 
-def with_indices(signature: Signature, trace: Trace) -> Signature:
-    """Completes the signature of a trace with indices. Sets `trace.row_counts` on a graph."""
-    if not any(_needs_graph(call, trace.shapes) for call in signature.calls):
-        return signature._replace(indices=tuple(map(_as_key, trace.indices)))
+def with_indices(signature: Signature, trace: Trace) -> tuple[Signature, EdgeLists | None]:
+    """The trace's whole signature and, if f works on a graph, the edges."""
+    if not trace.indices:
+        return signature, None
+    if not trace.uses_sparse and not any(_needs_graph(x, trace.shapes) for x in signature.calls):
+        return signature._replace(indices=tuple(map(_as_key, trace.indices))), None
     if not signature.is_cpu:
         raise Unsupported("it works on a graph, which is compiled on the CPU only")
     reasons = []
@@ -86,16 +96,18 @@ def _is(x: Any, kind: int) -> bool:
     return type(x) is tuple and x[0] == kind
 
 
-def _leaves(items: Any) -> Iterator[Any]:
+def _leaves(items: Any) -> list[Any]:
+    leaves = []
     for x in items:
-        if _is(x, SEQUENCE) or _is(x, SLICE):
-            yield from _leaves(x[2] if x[0] == SEQUENCE else x[1:])
+        if type(x) is tuple and x[0] in (SEQUENCE, SLICE):
+            leaves += _leaves(x[2] if x[0] == SEQUENCE else x[1:])
         else:
-            yield x
+            leaves.append(x)
+    return leaves
 
 
 def _operands(call: Any) -> list[Any]:
-    return list(_leaves((*call[1], *(x for _, x in call[2]))))
+    return _leaves((*call[1], *dict(call[2]).values()))
 
 
 def _bound(call: Any, *names: str) -> list[Any]:
@@ -122,7 +134,7 @@ def _selection(call: Any, shapes: list[torch.Size]) -> tuple[Any, int, int] | No
 
 
 def _needs_graph(call: Any, shapes: list[torch.Size]) -> bool:
-    if name_of(call[0]) in _SCATTERS or any(_is(x, SPARSE) for x in _operands(call)):
+    if name_of(call[0]) in _SCATTERS:
         return True
     if selection := _selection(call, shapes):  # of other rows, without doubt
         shape, batch = shapes[selection[0][1]], shapes[1][0]
@@ -143,10 +155,11 @@ class _Rewriter:
         others = None if axis else nodes
         self.tracked: list[_Rows | None] = [others, nodes, others][: len(signature.arguments)]
 
-    def rewritten(self) -> Signature:
+    def rewritten(self) -> tuple[Signature, EdgeLists]:
         signature, trace = self.signature, self.trace
         calls = [self._product(call) or self._local(call) for call in signature.calls]
-        if not _is(signature.result, TRACKED) or self.tracked[signature.result[1]] != self.nodes:
+        result, lists = signature.result, self.edge_lists
+        if not lists or not _is(result, TRACKED) or self.tracked[result[1]] != self.nodes:
             raise Unsupported(MIXED)
         if self.axis and len(signature.arguments) > 2:
             raise Unsupported("it has an input u, and a graph whose nodes are not y's first axis")
@@ -158,17 +171,15 @@ class _Rewriter:
             for shape, own in tensors
         ]
         tracked, domains = shapes[: len(self.shapes)], [x and self._domain(x.length) for x in roles]
-        lists = self.edge_lists
         keys = [None if k in lists else _as_key(x) for k, x in enumerate(trace.indices)]
-        trace.indices = [lists.get(k, x) for k, x in enumerate(trace.indices)]
-        trace.row_counts = self.counts
-        return signature._replace(
+        rewritten = signature._replace(
             arguments=tuple(tracked[: len(signature.arguments)]),
             calls=tuple([self._resized(call, tracked) for call in calls]),
             constants=tuple(shapes[len(tracked) :]),
             indices=tuple(keys),
-            stand_ins=StandIns(rows, tuple(tracked), tuple(domains)),
+            stand_ins=StandIns(rows, tuple(tracked), tuple(domains), len(self.counts)),
         )
+        return rewritten, EdgeLists(self.counts, lists)
 
     def _domain(self, count: int) -> int:
         if count not in self.counts:
@@ -193,7 +204,7 @@ class _Rewriter:
         name = name_of(call[0])
         if name in _SCATTERS:
             return self._scatter(call)
-        if any(_is(x, SPARSE) for x in _operands(call)):
+        if self.trace.uses_sparse and any(_is(x, SPARSE) for x in _operands(call)):
             return self._sparse_product(call)
         if selection := _selection(call, self.shapes):
             x, axis, index = selection
@@ -328,14 +339,17 @@ class _Rewriter:
             for axis, length in enumerate(shape)
             if length and (not rows or axis != rows.axis)
         }
-        largest = 1
+        largest, indices = 1, self.trace.indices
         for call in calls:
             if name_of(call[0]) in ("__setitem__", "roll"):
                 for x in _operands(call):
-                    values = self.trace.indices[x[1]] if _is(x, INDICES) else x
+                    values = indices[x[1]] if _is(x, INDICES) else x
                     if isinstance(values, int | np.ndarray):
                         largest = max(largest, int(np.abs(values).max(initial=0)))
-        if largest > max(lengths, default=1):
+        # Indices that are no edges pick features, so none is a mask of the nodes or a list of them.
+        others = [x for k, x in enumerate(indices) if k not in self.edge_lists]
+        widest = max(shape.numel() // max(rows.length, 1) for shape, rows in tensors if rows)
+        if max([largest, *(x.size for x in others)]) > widest:
             raise Unsupported(MIXED)
         return next(
             n
@@ -351,13 +365,10 @@ class _Rewriter:
             args = args[0], (SEQUENCE, tuple, tuple(shapes[results[0][0]]))
             kwargs = tuple([pair for pair in kwargs if pair[0] not in ("size", "shape")])
         elif name in TAKE_ANY_NUMBER:  # as in y / len(y)
-            args = tuple([self._as_number(x) if x in self.counts else x for x in args])
+            first, counts = len(self.trace.numbers), self.counts
+            args = tuple([(NUMBER, first + counts.index(x)) if x in counts else x for x in args])
         resized = [(index, _strides(shapes[index], real), dtype) for index, real, dtype in results]
         return func, args, kwargs, tuple(resized)
-
-    def _as_number(self, count: int) -> tuple[int, int]:
-        self.trace.numbers.append(float(count))
-        return NUMBER, len(self.trace.numbers) - 1
 
 
 def _unsupported(call: Any) -> Unsupported:
@@ -391,6 +402,7 @@ def _constant_rows(
     return _Rows(shape.index(count), count)
 
 
+@functools.lru_cache(maxsize=256)
 def _strides(shape: torch.Size, real: tuple[int, ...]) -> tuple[int, ...]:
     """Those of a dense tensor whose axes are in the same order in memory as the real one's."""
     strides, step = [0] * len(shape), 1

@@ -42,6 +42,8 @@ class Signature(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
+    shapes: list[torch.Size]  # of the tracked tensors, if there are indices
+    uses_sparse = False
     aliases: tuple[int, ...] = ()  # `first_aliases` of the tracked tensors, in a WaryTrace
 
     def __init__(self, arguments: list[torch.Tensor]) -> None:
@@ -49,8 +51,6 @@ class Trace(TorchFunctionMode):
         self.constants: list[torch.Tensor] = []
         self.numbers: list[float] = []
         self.indices: list[np.ndarray] = []  # copies, so f cannot change them afterwards
-        self.shapes: list[torch.Size] = []  # of the tracked tensors, once there are indices
-        self.row_counts: list[int] = []  # of each domain, for an f on a graph
         self.captured: dict[int, torch.Tensor] = {}  # constants that no call here made
         self._made: dict[int, torch.Tensor] = {}
         self._calls: list[Any] = []
@@ -95,7 +95,7 @@ class Trace(TorchFunctionMode):
     def signature(self) -> Signature:
         """Ends the trace. Of the tensors in it, the caller may hold the result alone, once.
 
-        If there are `indices`, `stand_ins.with_indices` must complete the signature.
+        The signature lacks the values of the indices, until `stand_ins.with_indices` adds them.
 
         The result is no argument here, since how many references an argument has depends on the
         interpreter: a debugger, or a torch.compile that has failed, adds one.
@@ -227,6 +227,7 @@ class Trace(TorchFunctionMode):
             )
         if id(matrix) not in self._constant_names:
             self._note_captured(matrix)
+            self.uses_sparse = True
             rows, columns, values = sparse.entries(matrix)
             self._made[id(values)] = values
             lists = self._index_list(rows), self._index_list(columns)
