@@ -208,6 +208,21 @@ def test_inputs_orders_and_slopes_get_gradients(method, nodes, rows):
     check(f, p, method=method, u=fdefast.Held(u), learnt=[u])
 
 
+@pytest.mark.parametrize("name", ["csr", "twice", "scatter_add", "edge features", "from the end"])
+@pytest.mark.parametrize("edges", [0, 101])
+def test_second_derivatives(name, edges):
+    p, f = graph(edges=edges, batch=(2,) * (name in BATCHED)), (COMPILED | BATCHED)[name]
+    if name == "twice":  # torch cannot differentiate a sparse matrix's gradient
+        p.w = p.w.detach()
+
+    def penalty_gradients(native):
+        states = fdefast.solve(lambda *x: f(p, *x), T, p.y0, 0.7, h=0.1, native=native)
+        (slope,) = torch.autograd.grad(states.square().sum(), p.y0, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), p.learnt, materialize_grads=True)
+
+    torch.testing.assert_close(penalty_gradients(True), penalty_gradients(False))
+
+
 def test_one_program_serves_graphs_of_every_size():
     translate_on_graph.cache_clear()
     for seed, (nodes, edges) in enumerate([(37, 101), (37, 90), (52, 333), (37, 101)]):

@@ -31,7 +31,8 @@ class Phase {
         time_(T(call.real("time"))),
         by_rows_(call.integer("by_rows")),
         constant_count_(call.integer("constant_count")),
-        constants_(call.array<T>("constants", constant_count_)),
+        constants_(call.array<T>("numbers", program_.matrix_count + constant_count_) +
+                   program_.matrix_count),
         gradient_count_(call.integer("gradient_count")),
         gradients_(call.array<double>("gradients", tasks_ * gradient_count_)) {
     program_.claim(arena_);
@@ -191,7 +192,7 @@ class Phase {
   // hold [tile][width] like the arrays, and nothing is transposed.
   bool by_rows_;
   int64_t constant_count_;
-  const T* constants_;  // as their registers hold them
+  const T* constants_;  // after the matrices, and as their registers hold them
   int64_t gradient_count_;
   double* gradients_;  // (tasks, gradient_count), to which the matrices' gradients are added
   std::vector<Port> ports_;

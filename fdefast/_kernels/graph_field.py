@@ -12,7 +12,7 @@ from torch import Tensor
 from . import native
 from .graph import Edges
 from .phases import Array, Phase, PhasedProgram, Port, Transfer
-from .program import Wanted
+from .program import Wanted, numbers_as_tensor
 
 _WORK_FOR_A_THREAD = 50_000  # numbers computed; less is done before a second thread has woken
 _SPARE = 16  # numbers after the gradients, to which whole packs may add zeros
@@ -21,6 +21,7 @@ _SPARE = 16  # numbers after the gradients, to which whole packs may add zeros
 class _Compressed(NamedTuple):
     """What the kernel compress_rows makes."""
 
+    edges: int
     starts: Tensor
     sources: Tensor
     order: Tensor  # the edge that each entry came from
@@ -50,7 +51,7 @@ class GraphProgram:
             arguments["edges"] = min(map(len, given.values()))
             arguments |= {"rows": self.counts[edges.rows], "columns": self.counts[edges.columns]}
             made = native.run("compress_rows", torch.float32, native.CPU, arguments)
-            self._compressed[key] = _Compressed(**made)
+            self._compressed[key] = _Compressed(arguments["edges"], **made)
         return self._compressed[key]
 
 
@@ -69,17 +70,16 @@ class _Launches:
         self._new = functools.partial(torch.zeros, dtype=dtype, device=native.CPU)
         schedule, workers = phased.schedule(wanted, dtype), torch.get_num_threads()
         self._tensors = tensors
-        shared = [
-            self._new(1) if own else x.reshape(-1)
-            for x, own in zip(tensors, phased.per_row, strict=True)
-        ]
-        tail = torch.tensor(numbers + schedule.literals, dtype=dtype, device=native.CPU)
+        blank = numbers_as_tensor((0.0,), dtype, native.CPU)
+        pairs = zip(tensors, phased.per_row, strict=True)
+        shared = [blank if own else x.reshape(-1) for x, own in pairs]
+        tail = numbers_as_tensor(numbers + schedule.literals, dtype, native.CPU)
         pool = torch.cat([*shared, tail])
-        self._pool_sums = self._sums(workers if wanted else 0, len(pool) + _SPARE)
+        self._pool_sums = self._sums(workers, pool.numel() + _SPARE) if wanted else None
         self._arrays: dict[Array | None, Tensor] = {}
         self._row_sums: dict[Any, Tensor] = {}  # by the tensor's place
         self._edge_sums: dict[Edges, Tensor] = {}
-        self._constant_sums: list[tuple[np.ndarray, Tensor]] = []
+        self._constant_sums: list[tuple[Tensor, Tensor]] = []
         self._slots: list[tuple[dict[str, Any], str, str]] = []  # for each evaluation's arrays
         self._launches = [self._launch(x, pool, workers) for x in schedule.phases]
 
@@ -100,20 +100,19 @@ class _Launches:
         work = rows * (phase.slots + phase.multiplications // 8)
         for port in phase.ports:
             if port.edges:
-                work += len(self._program.compressed(port.edges).order) * port.value.width
+                work += self._program.compressed(port.edges).edges * port.value.width
         tasks = max(1, min(workers, work // _WORK_FOR_A_THREAD, rows // phase.tile))
-        arguments: dict[str, Any] = phase.program.arguments(pool) | phase.arguments
-        arguments |= {
+        arguments: dict[str, Any] = {
+            "numbers": pool.index_select(0, phase.places),
             "rows": rows,
             "tasks": tasks,
-            "constants": arguments["numbers"][phase.program.layout.matrix_count :],
             "gradients": self._pool_sums,
-            "gradient_count": self._pool_sums.shape[1] if len(self._pool_sums) else 0,
+            "gradient_count": 0 if self._pool_sums is None else self._pool_sums.shape[1],
         }
         for k, port in enumerate(phase.ports):
             own = self._port(phase, port, rows, tasks)
             arguments |= {f"{name}{k}": x for name, x in own.items()}
-        arguments = native.fixed(arguments)
+        arguments = native.fixed(arguments) | phase.arguments
         self._slots += [(arguments, key, x) for key, x in arguments.items() if isinstance(x, str)]
         return arguments
 
@@ -122,25 +121,26 @@ class _Launches:
         width = port.value.width
         if port.constant:
             sums = self._sums(tasks, width * phase.tile)
-            self._constant_sums.append((phase.places_of(port.constant), sums))
+            self._constant_sums.append((phase.places_of[port.constant], sums))
             return {"sums": sums}
         if port.transfer is Transfer.ADD:
-            return {"rows": self._row_sums.setdefault(port.array, self._new(rows, width))}
+            self._row_sums[port.array] = self._new(rows, width)
+            return {"rows": self._row_sums[port.array]}
         arguments = {"rows": self._array(port.array)}
         if edges := port.edges:
-            starts, sources, order = self._program.compressed(edges)
+            count, starts, sources, order = self._program.compressed(edges)
             weights = [self._tensor(place).reshape(-1) for place in edges.weights]
             arguments |= {
                 "columns": self._program.counts[edges.columns],
-                "edges": len(order),
+                "edges": count,
                 "starts": starts,
                 "sources": sources,
                 "weights": functools.reduce(torch.mul, weights).index_select(0, order)
                 if weights
-                else self._new(len(order)).fill_(1),
+                else self._new(count).fill_(1),
             }
             if port.partner is not None:
-                sums = self._edge_sums.setdefault(edges, self._sums(len(order)))
+                sums = self._edge_sums.setdefault(edges, self._sums(count))
                 arguments |= {"partner": self._array(port.partner), "sums": sums}
         return arguments
 
@@ -201,13 +201,14 @@ class FieldAdjoint(_Launches):
 
     def gradients(self, learnt: Sequence[bool]) -> list[Tensor | None]:
         """Of each tensor, summed over the evaluations."""
+        assert self._pool_sums is not None
         phased, total = self._program.phased, self._pool_sums.sum(0)
         for places, sums in self._constant_sums:
-            total.index_add_(0, torch.from_numpy(places), sums.sum(0))
+            total.index_add_(0, places, sums.sum(0))
         by_row = dict(self._row_sums)
         for edges, sums in self._edge_sums.items():
-            order = self._program.compressed(edges).order
-            of_product = self._new(len(order)).index_add_(0, order, sums.to(self._dtype))
+            count, _, _, order = self._program.compressed(edges)
+            of_product = self._new(count).index_add_(0, order, sums.to(self._dtype))
             for k, place in enumerate(edges.weights):
                 others = [self._tensor(x).reshape(-1) for x in edges.weights]
                 share = math.prod(others[:k] + others[k + 1 :], start=of_product)[:, None]

@@ -22,7 +22,7 @@ def field_in_torch(
         index = phased.tensor_at[place]
         own, x = phased.per_row[index], tensors[index]
         assert own
-        return x.movedim(own.axis, 0).reshape(x.shape[own.axis], -1)
+        return x.movedim(own.axis, 0)[..., None].flatten(1)
 
     for value in graph.needed_for([graph.result]):
         if value.edges:
@@ -41,7 +41,7 @@ def field_in_torch(
 def _product(
     program: GraphProgram, edges: Edges, weights: list[Tensor]
 ) -> Callable[[Tensor], Tensor]:
-    starts, sources, order = program.compressed(edges)
+    _, starts, sources, order = program.compressed(edges)
     rows, columns = program.counts[edges.rows], program.counts[edges.columns]
     targets = torch.repeat_interleave(starts.diff().long())
     entries = functools.reduce(torch.mul, weights).index_select(0, order) if weights else None

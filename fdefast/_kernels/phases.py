@@ -15,9 +15,9 @@ import torch
 
 from . import derivatives, tiling
 from .assembly import assemble_part
-from .graph import Edges, Graph, Indices, Value
-from .native import CPU, processor
-from .program import Direction, Wanted, learnt_test
+from .graph import Edges, Graph, Value
+from .native import CPU, fixed, processor
+from .program import Wanted, learnt_test
 
 # The ops whose rows are in arrays from the start. The arrays of f's arguments go by these names.
 _ARRAYS = ("state", "inputs", "seed", "rows")
@@ -64,25 +64,32 @@ class Phase:
         chosen = tiling.for_phase(steps, max(x.width for x in values), lanes)
         self.tile, self.slots = chosen.tile, sum(x.width for x in values)
         self.multiplications = sum(x.width * x.matrix.columns for x in steps if x.matrix)
-        self._by_rows = not any(x.op == "gather" or x.matrix for x in steps)
+        by_rows = not any(x.op == "gather" or x.matrix for x in steps)
         kept = [port.value for port in ports]
         assembly, registers = assemble_part(graph, chosen, constants + filled, steps, kept)
-        places = np.concatenate([assembly.places, *map(self.places_of, constants)])
-        self.program = Direction(assembly._replace(places=places), CPU)
+        learnt = [port.constant for port in ports if port.constant]
+        spread = np.tile if by_rows else np.repeat
+        images = {
+            x: spread(x.places[0], self.tile) for x in constants + learnt if x.places is not None
+        }
+        # In the pool: the places of the kernel's numbers, and of those in a constant's register.
+        self.places = torch.from_numpy(
+            np.concatenate([assembly.places, *(images[x] for x in constants)])
+        )
+        self.places_of = {x: torch.from_numpy(images[x]) for x in learnt}
         table = [
             (p.transfer, registers[p.value], p.value.width, p.value in gradients) for p in ports
         ]
-        self.arguments = {
-            "by_rows": int(self._by_rows),
-            "port_count": len(ports),
-            "ports": torch.tensor(table, dtype=torch.int32, device=CPU),
-            "constant_count": len(places) - len(assembly.places),
-        }
-
-    def places_of(self, constant: Value) -> Indices:
-        """The place in the pool of each number in the constant's register."""
-        assert constant.places is not None
-        return (np.tile if self._by_rows else np.repeat)(constant.places[0], self.tile)
+        self.arguments = fixed(
+            {
+                "layout": assembly.layout,
+                "code": torch.from_numpy(assembly.code).int(),
+                "by_rows": int(by_rows),
+                "port_count": len(ports),
+                "ports": torch.tensor(table, dtype=torch.int32, device=CPU),
+                "constant_count": len(self.places) - len(assembly.places),
+            }
+        )
 
 
 class Schedule(NamedTuple):

@@ -78,7 +78,7 @@ def _tiling(
 
 
 @functools.lru_cache(maxsize=256)
-def _as_tensor(
+def numbers_as_tensor(
     numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     return torch.tensor(numbers, dtype=dtype, device=device)
@@ -180,7 +180,7 @@ class Executable:
         self, tensors: tuple[torch.Tensor, ...], numbers: tuple[float, ...], like: torch.Tensor
     ) -> torch.Tensor:
         """A copy of every number that the programs use."""
-        tail = _as_tensor(numbers + self.literals, like.dtype, like.device)
+        tail = numbers_as_tensor(numbers + self.literals, like.dtype, like.device)
         keep_if_captured(like, self, tail)
         return torch.cat([*(x if x.ndim == 1 else x.reshape(-1) for x in tensors), tail])
 

@@ -213,7 +213,7 @@ class Trace(TorchFunctionMode):
         """An axis along which they are expanded stays so."""
         copy = np.array(unexpanded(values))
         self.indices.append(
-            copy if copy.size == values.size else np.broadcast_to(copy, values.shape)
+            copy if copy.shape == values.shape else np.broadcast_to(copy, values.shape)
         )
         return len(self.indices) - 1
 
