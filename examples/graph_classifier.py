@@ -20,7 +20,7 @@ from torch import nn
 from fdefast.compat import fdeint  # was: from torchfde import fdeint
 
 ORDER, END, STEP, WIDTH = 0.85, 40, 1, 32
-INPUT_DROPOUT, DROPOUT, LEARNING_RATE, WEIGHT_DECAY = 0.5, 0.2, 0.02, 5e-3
+INPUT_DROPOUT, DROPOUT, LEARNING_RATE, WEIGHT_DECAY = 0.7, 0.5, 0.03, 1e-3
 EPOCHS, SPLIT = 100, (140, 500, 1000)
 
 

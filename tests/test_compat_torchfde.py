@@ -151,6 +151,15 @@ def test_the_last_time_gets_its_gradient(method):
     assert torch.autograd.gradcheck(last, learnt(2.0))
 
 
+@pytest.mark.parametrize("method", ["corrector", "l1"])
+@pytest.mark.parametrize("form", [lambda f: f, called], ids=["compiled", "called"])
+def test_second_derivatives_are_exact(method, form):
+    def last(y0, k, beta):
+        return fdeint(form(lambda t, y: t - k * y.sin()), y0, beta, 1, 0.25, method)
+
+    assert torch.autograd.gradgradcheck(last, [learnt([1.0, 2]), learnt(0.8), learnt(0.7)])
+
+
 @pytest.mark.parametrize("method", ["predictor", "corrector", "l1"])
 def test_caputos_methods_converge_to_mittag_leffler(method):
     y = fdeint(decay, torch.ones((), dtype=F64), 0.6, 2, 2**-10, method)
