@@ -245,3 +245,28 @@ def test_python_state_is_found_behind_several_wrappers():
     for f in (steady, counting):
         solve(f, [0, 1], (ZERO,), 0.5, 0.1, u=(torch.sin,))
     assert "Python state" in fdefast.last_path().reason
+
+
+def test_each_row_has_its_own_knots_switches_and_peaks():
+    t = double([[0, 0.3, 1.1, 2], [0, 0.9, 1.4, 1.4]])
+    samples = double([[0, 1, -1, 0.5], [1, -0.5, 0.8, 0.8]], True)
+
+    def f(t, y, u):
+        return (u > 0.2) + (-1e4 * u * u).exp() - y
+
+    y = solve(f, t, ZERO, 0.7, u=samples, rtol=1e-5, native=True)
+    alone = torch.cat([solve(f, t[k], ZERO[:1], 0.7, u=samples[k]) for k in range(2)])
+    assert (y - alone).abs().max() < 1e-5
+    found, true = (torch.autograd.grad(x.sum(), samples)[0] for x in (y, alone))
+    assert (found - true).abs().max() < 1e-4 * true.abs().max()
+
+
+@paths
+def test_a_switch_in_the_state_that_follows_a_held_input_does_not_move(native):
+    def f(t, y, u):
+        return torch.where(y > 5 * u, -y, 1 - y)
+
+    t, y0 = double([0, 1, 2]), ZERO[:1].clone().requires_grad_()
+    y = solve(f, t, y0, 0.7, u=Held([1, -1, 0]), rtol=1e-5, native=native)
+    expected = fdefast.mittag_leffler(-(t**0.7), 0.7).sum()
+    assert torch.autograd.grad(y.sum(), y0)[0].item() == pytest.approx(expected.item(), rel=1e-4)

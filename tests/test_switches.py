@@ -25,7 +25,7 @@ class Case:
     def __init__(self, f, end=10.0, t0=0.0, batch=1, width=1, samples=None):
         self.f, self.t0, self.end, self.batch, self.width = f, t0, end, batch, width
         self.samples = samples
-        self.knots = np.linspace(0, end - t0, 2 if samples is None else samples.shape[1])
+        self.knots = np.linspace(0, end - t0, 2 if samples is None else samples.shape[1])[None]
         y, recorder = torch.ones(batch, width, dtype=DOUBLE), Recorder()
         for index in (0, 1):
             recorder.call(f, self.arguments(t0 + index, y + index))
@@ -39,7 +39,7 @@ class Case:
         arguments = [torch.full((self.batch, 1), t, dtype=DOUBLE), y.clone()]
         if self.samples is not None:
             rows = self.samples.detach().expand(self.batch, -1, -1).numpy()
-            u = [[np.interp(t - self.t0, self.knots, x) for x in row.T] for row in rows]
+            u = [[np.interp(t - self.t0, self.knots[0], x) for x in row.T] for row in rows]
             arguments.append(tensor(u))
         return arguments
 

@@ -13,17 +13,18 @@ namespace fdefast::collocation {
 template <class T>
 struct DrivenProgram {
   TiledProgram<T> program;
-  int64_t knot_count, sample_count, row_stride;
-  const double* knots;
-  const T* samples;  // (1 or batch, knots, inputs)
+  int64_t knot_count, knot_stride, sample_count, row_stride;
+  const double* knots;  // (1 or batch, knots)
+  const T* samples;     // (1 or batch, knots, inputs)
   Arena arena{0};
 
   DrivenProgram(Call& call, bool reverse)
       : program(call, reverse),
         knot_count(call.integer("knot_count")),
+        knot_stride(call.integer("knot_rows") > 1 ? knot_count : 0),
         sample_count(call.integer("input_rows") * knot_count * program.input_width),
         row_stride(call.integer("input_rows") > 1 ? knot_count * program.input_width : 0),
-        knots(call.array<double>("knots", knot_count)),
+        knots(call.array<double>("knots", call.integer("knot_rows") * knot_count)),
         samples(call.array<T>("inputs", sample_count)) {
     program.claim(arena);
   }
@@ -33,9 +34,19 @@ struct DrivenProgram {
     int64_t knot;
     double share;
   };
-  Place locate(double t) const {
-    const int64_t k = std::upper_bound(knots + 1, knots + knot_count - 1, t) - knots - 1;
-    return {k, lesser((t - knots[k]) / (knots[k + 1] - knots[k]), 1.0)};
+  Place locate(int64_t row, double t) const {
+    const double* own = knots + row * knot_stride;
+    const int64_t k = std::upper_bound(own + 1, own + knot_count - 1, t) - own - 1;
+    return {k, lesser((t - own[k]) / (own[k + 1] - own[k]), 1.0)};
+  }
+  // Calls body(row, place) for each row of a tile.
+  template <class F>
+  void each_place(int64_t first, int rows, double t, F body) const {
+    Place place{};
+    for (int row = 0; row < rows; ++row) {
+      if (row == 0 || knot_stride) place = locate(first + row, t);
+      body(row, place);
+    }
   }
   T input(int64_t row, Place place, int which) const {
     const T* low = samples + row * row_stride + place.knot * program.input_width + which;
@@ -94,11 +105,10 @@ class TileMachine {
     }
     if (program_.inputs < 0) return;
     const int width = program_.input_width;
-    const auto place = driven_.locate(points.offsets[i]);
-    for (int row = 0; row < rows_.rows; ++row) {
+    driven_.each_place(first_, rows_.rows, points.offsets[i], [&](int row, auto place) {
       for (int k = 0; k < width; ++k)
         rounded_[row * width + k] = driven_.input(first_ + row, place, k);
-    }
+    });
     rows_.read(team_, machine_.registers + program_.inputs, rounded_.data(), width, width);
   }
 
@@ -158,7 +168,7 @@ class LanesField final : public TileMachine<T>, public Field {
         for (int c = 0; c < width; ++c)
           registers[program_.state + c * tile + lane] = T(y[i * n + c]);
         if (program_.inputs < 0) continue;
-        const auto place = driven_.locate(points.offsets[i]);
+        const auto place = driven_.locate(0, points.offsets[i]);
         for (int c = 0; c < inputs; ++c)
           registers[program_.inputs + c * tile + lane] = driven_.input(0, place, c);
       }
@@ -252,9 +262,11 @@ class ReverseProgramField final : public TileMachine<T>, public ReverseField {
   // Calls body(first, count) for the entries of the samples' gradient that these times reach.
   template <class F>
   void each_reached(double from, double to, F body) const {
-    const int64_t first = reverse_.locate(from).knot, last = reverse_.locate(to).knot + 1;
-    for (int row = 0; of_samples_ && row < rows_.rows; ++row)
-      body(sample_gradient(row, first), (last + 1 - first) * program_.input_width);
+    int64_t last = 0;
+    reverse_.each_place(first_, of_samples_ ? rows_.rows : 0, from, [&](int row, auto place) {
+      if (row == 0 || reverse_.knot_stride) last = reverse_.locate(first_ + row, to).knot + 1;
+      body(sample_gradient(row, place.knot), (last + 1 - place.knot) * program_.input_width);
+    });
   }
 
  private:
@@ -269,15 +281,14 @@ class ReverseProgramField final : public TileMachine<T>, public ReverseField {
 
   void spread_over_samples(double t) {
     const int width = program_.input_width;
-    const auto [knot, share] = reverse_.locate(t);
     const T* gradient = machine_.registers + program_.input_gradient;
-    for (int row = 0; row < rows_.rows; ++row) {
-      double* low = sample_gradient(row, knot);
+    reverse_.each_place(first_, rows_.rows, t, [&](int row, auto place) {
+      double* low = sample_gradient(row, place.knot);
       for (int k = 0; k < width; ++k) {
-        low[k] += (1 - share) * gradient[k * program_.tile + row];
-        low[k + width] += share * gradient[k * program_.tile + row];
+        low[k] += (1 - place.share) * gradient[k * program_.tile + row];
+        low[k + width] += place.share * gradient[k * program_.tile + row];
       }
-    }
+    });
   }
 
   ProgramField<T>& forward_;

@@ -18,6 +18,7 @@ from .errors import changed_function_error
 from .find_kinks import CalledKinks, GraphKinks
 from .kinks import Kinks
 from .node_values import NodeValues
+from .piecewise import inputs_at
 from .plan import Control, Plan
 from .right_side import Mesh, Solution
 from .variable_order import VariableOrder
@@ -69,7 +70,7 @@ def compiled_at(nodes: Nodes, side: CompiledSide) -> NodeValues:
     if side.inputs is not None and plan.samples is not None:
         samples = side.inputs.detach().requires_grad_(plan.samples.requires_grad)
         tensors.insert(0, samples)
-        inputs = _inputs_at(samples, plan.knots, offsets, rows)
+        inputs = inputs_at(samples, plan.knots, offsets[:, None], rows.numpy())
     kinks = GraphKinks(graph, mesh) if nodes.moves_kinks else None
     function = TorchGraph(graph, numbers, executable.learnt_mask.numpy(), rows)
     time = torch.from_numpy(times).to(states).view(-1, 1, 1)
@@ -88,14 +89,6 @@ def compiled_at(nodes: Nodes, side: CompiledSide) -> NodeValues:
 
     found = Kinks(kinks.kinks, mesh, nodes.stages) if kinks else None
     return NodeValues([value], [states], 1, differentiate, found)
-
-
-def _inputs_at(samples: Tensor, knots: np.ndarray, offsets: np.ndarray, rows: Tensor) -> Tensor:
-    before = np.searchsorted(knots[1:-1], offsets, side="right")
-    shares = np.minimum((offsets - knots[before]) / np.diff(knots)[before], 1)
-    index, own = torch.from_numpy(before)[:, None], rows if len(samples) > 1 else 0
-    share = torch.from_numpy(shares).to(samples).view(-1, 1, 1)
-    return torch.lerp(samples[own, index], samples[own, index + 1], share)
 
 
 def called_at(nodes: Nodes, side: CalledSide) -> NodeValues:

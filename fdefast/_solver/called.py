@@ -14,6 +14,7 @@ from .autograd_graphs import Call, Graphs, largest_entries, products, traced
 from .errors import SolverError, changed_function_error, moving_jump_error
 from .gates import Gating
 from .late_binding import frozen
+from .piecewise import inputs_at
 from .plan import Control, Plan, or_wider
 from .problem import Times
 from .right_side import Block, Solution
@@ -40,9 +41,11 @@ class Caller:
 
     def arguments_at(self, offset: float, time: float, y: torch.Tensor) -> list[torch.Tensor]:
         u, samples, knots = None, self.plan.samples, self.plan.knots
-        if samples is not None:
-            k = int(np.searchsorted(knots[1:-1], offset, side="right"))
-            share = min((offset - knots[k]) / (knots[k + 1] - knots[k]), 1.0)
+        if samples is not None and len(knots) > 1:
+            u = inputs_at(samples, knots, np.array(offset), np.arange(len(knots)))
+        elif samples is not None:  # the same, in a tenth of the time
+            k = int(np.searchsorted(knots[0, 1:-1], offset, side="right"))
+            share = min((offset - knots[0, k]) / (knots[0, k + 1] - knots[0, k]), 1.0)
             u = torch.lerp(samples[:, k], samples[:, k + 1], float(share))
         return self.plan.problem.arguments(float(time), y.clone(), u)
 

@@ -73,6 +73,16 @@ def grid_times(steps: Steps) -> Times:
     return steps.t0 + steps.h * np.arange(steps.count + 1)
 
 
+def onto_grid(problem: Problem, steps: Steps, share: float = 0.0) -> Times:
+    """The times from the start. Those within their rounding, or that share of a step, of a point
+    of the grid are moved onto it."""
+    offsets, end = problem.times - steps.t0, steps.t0 + steps.h * steps.count
+    rounding = min(4 * problem.time_eps * max(abs(steps.t0), abs(end)), steps.h / 4)
+    points = steps.h * np.rint(offsets / steps.h)
+    is_near = abs(offsets - points) <= max(rounding, share * steps.h)
+    return np.where(is_near, points, offsets)
+
+
 def times_are_grid(problem: Problem, steps: Steps) -> bool:
     """Whether interpolating would change nothing that the state's dtype can show."""
     eps = problem.time_eps if problem.y0.dtype is torch.float32 else math.ulp(1.0)

@@ -1,6 +1,4 @@
-"""An input with jumps, as each kind of method needs it."""
-
-from typing import NamedTuple
+"""An input with jumps, as the explicit fixed-step methods take it."""
 
 import numpy as np
 import torch
@@ -8,66 +6,13 @@ from torch import Tensor
 
 from .._arguments import can_branch_on
 from .._kernels.scheme import Steps, on_device
-from .._torch_internals import outside_torch_func
+from .._switches import locate
+from .grid import onto_grid
 from .inputs import Jumps, side_by_side
-from .interpolation import Interpolation, at_places
+from .interpolation import at_places
 from .problem import Problem
-from .times import Times, rounding_of
 
-# For collocation a jump is a ramp that ends at its time. f is never evaluated in it, or within the
-# margin round it. Both are in roundings of that time.
-_RAMP, _MARGIN = 4, 2
 _ON_GRID = 1e-3  # of a step: an explicit method takes a time this near to a point to be at it
-
-
-class Ramps(NamedTuple):
-    """One for each jump."""
-
-    starts: Times  # from the first time
-    ends: Times
-    before: Times  # the latest time at which f may be evaluated on the left
-    after: Times  # and the earliest on the right
-    rows: np.ndarray  # -1 where it holds for all
-
-
-def ramps_of(problem: Problem, offsets: Times, is_adaptive: bool) -> Ramps:
-    """Where the input jumps, or would if a sample that needs a gradient changed.
-
-    Fixed steps get every jump that could be, so that they do not depend on the samples.
-    """
-    assert problem.jumps and problem.samples is not None
-    at, t0 = problem.jumps.at, problem.times.item(0)
-    if is_adaptive and not (problem.samples.requires_grad and torch.is_grad_enabled()):
-        at = at & (problem.samples != problem.jumps.before).any(2).cpu().numpy()
-    if len(offsets) == 1:
-        at = np.logical_or.reduce(at, keepdims=True)
-    rows, places = np.nonzero(at & (offsets > 0))
-    ends = offsets[rows, places]
-    unit = rounding_of(t0 + ends, t0)
-    before, after = t0 + ends - (_RAMP + _MARGIN) * unit, t0 + ends + _MARGIN * unit
-    return Ramps(ends - _RAMP * unit, ends, before, after, rows - (len(offsets) == 1))
-
-
-def onto_grid(problem: Problem, steps: Steps, share: float = 0.0) -> Times:
-    """The times from the start. Those within their rounding, or that share of a step, of a point
-    of the grid are moved onto it."""
-    offsets, end = problem.times - steps.t0, steps.t0 + steps.h * steps.count
-    rounding = min(4 * problem.time_eps * max(abs(steps.t0), abs(end)), steps.h / 4)
-    points = steps.h * np.rint(offsets / steps.h)
-    is_near = abs(offsets - points) <= max(rounding, share * steps.h)
-    return np.where(is_near, points, offsets)
-
-
-def inputs_from(problem: Problem, offsets: Times, wanted: Times) -> Tensor:
-    """The input from each wanted time on. `offsets` stand for the problem's times."""
-    samples, jumps = problem.samples, problem.jumps
-    assert samples is not None
-    with outside_torch_func():
-        known, new = torch.from_numpy(offsets), torch.from_numpy(wanted[None])
-        interpolation = Interpolation.between(known, new, samples.dtype, known.device)
-        before, after, share = (x.numpy() for x in interpolation)
-    low, high = at_places(samples, before), at_places(jumps.before if jumps else samples, after)
-    return torch.lerp(low, high, _like(share, samples))
 
 
 def _like(values: np.ndarray, samples: Tensor) -> Tensor:
@@ -78,8 +23,14 @@ def _like(values: np.ndarray, samples: Tensor) -> Tensor:
 
 def held_on_grid(problem: Problem, steps: Steps) -> Tensor:
     """The input from each point of the grid on, which is all that the rectangle rule needs."""
-    offsets = onto_grid(problem, steps, _ON_GRID)
-    return inputs_from(problem, offsets, steps.h * np.arange(steps.count + 1.0)).contiguous()
+    samples, jumps = problem.samples, problem.jumps
+    assert samples is not None and jumps
+    knots = onto_grid(problem, steps, _ON_GRID)
+    points, rows = steps.h * np.arange(steps.count + 1.0)[None], np.arange(len(knots))[:, None]
+    with np.errstate(divide="ignore", invalid="ignore"):  # a short row's last time repeats
+        first, _, _, share = locate(knots, points, rows)
+    low, high = at_places(samples, first), at_places(jumps.before, first + 1)
+    return torch.lerp(low, high, _like(np.nan_to_num(share), samples)).contiguous()
 
 
 class BothSides:

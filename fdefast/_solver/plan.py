@@ -12,8 +12,8 @@ from .._kernels.collocation import Outcome, node_table, nodes
 from .._kernels.scheme import Steps
 from . import stops, tuning
 from .errors import SolverError
-from .grid import memory_of
-from .input_jumps import Ramps, inputs_from, onto_grid, ramps_of
+from .grid import memory_of, onto_grid
+from .piecewise import piecewise_input
 from .problem import Problem, Times
 
 IMPLICIT_STAGES = {"trapezoid": 2, "l1": 1}
@@ -115,8 +115,9 @@ class Plan:
             else problem.times - self.t0
         )
         self.span, self.eps = max(offsets[:, -1].tolist()), eps or torch.finfo(problem.dtype).eps
-        self.ramps = ramps_of(problem, offsets, isinstance(how, Control)) if problem.jumps else None
-        self.knots, self.samples = _on_shared_knots(problem, offsets, self.ramps)
+        self.knots, self.samples, self.ramps = piecewise_input(
+            problem, offsets, isinstance(how, Control)
+        )
         self.highest_order, self.check_stages = highest_order, 0
         if isinstance(how, Steps):
             self.stages, self.rtol, self.atol = how.stages, self.eps, 0.0
@@ -149,7 +150,8 @@ class Plan:
             "max_step": longest,
             "most_bytes": memory_of(torch.device("cpu")) / 4,
             "knots": torch.from_numpy(self.knots),
-            "knot_count": len(self.knots),
+            "knot_rows": len(self.knots),
+            "knot_count": self.knots.shape[1],
             "input_rows": 0 if self.samples is None else len(self.samples),
         }
 
@@ -196,7 +198,7 @@ class Plan:
                 further += (stops.at_breakpoints(self.problem, self.how.breakpoints, real),)
             jumps = self.problem.jumps
             if self.samples is not None and not (jumps and jumps.is_flat):
-                further += (stops.at_knots(self.knots, self.samples, self.ramps),)
+                further += (stops.at_knots(self.problem),)
         rows = stops.in_order(rows, *further) if further else rows
         return {"stops": torch.from_numpy(rows), "stop_count": len(rows)}
 
@@ -248,13 +250,3 @@ class Plan:
         error = SolverError(f"the solve stopped at t = {time:.9g}: {causes[outcome]}", time)
         error.outcome = outcome
         return error
-
-
-def _on_shared_knots(
-    problem: Problem, offsets: Times, ramps: Ramps | None
-) -> tuple[Times, torch.Tensor | None]:
-    """The input as a piecewise linear one, on times that all rows share."""
-    if problem.samples is None or (len(offsets) == 1 and not ramps):
-        return offsets[0], problem.samples
-    knots = np.union1d(offsets, ramps.starts if ramps else [])
-    return knots, inputs_from(problem, offsets, knots)

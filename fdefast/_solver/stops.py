@@ -8,7 +8,7 @@ import torch
 
 from .._kernels.collocation import Onset
 from .._switches import Switches
-from .input_jumps import Ramps
+from .piecewise import Ramps
 from .problem import Problem, Times
 
 
@@ -30,14 +30,19 @@ def at_breakpoints(problem: Problem, times: Times, real: type[np.floating]) -> T
     return _rows(times - t0, before, after, Onset.JUMP)
 
 
-def at_knots(knots: Times, samples: torch.Tensor, ramps: Ramps | None) -> Times:
+def at_knots(problem: Problem) -> Times:
     """Where a sampled input bends, or would if a sample that needs a gradient changed."""
-    kept = ~np.isin(knots, ramps.starts) if ramps else np.ones(len(knots), bool)
-    inner = knots[kept][1:-1]
+    samples, offsets = problem.samples, problem.times - problem.times.item(0)
+    assert samples is not None
+    is_shared, bends = len(offsets) == 1, offsets[:, 1:] < offsets[:, -1].max()
     if not (samples.requires_grad and torch.is_grad_enabled()):
-        moves = (samples.diff(dim=1) != 0).any(2).any(0).cpu().numpy()[kept[:-1]]
-        inner = inner[moves[1:] | moves[:-1]]
-    return _rows(inner, np.inf, -np.inf, Onset.KINK)
+        before = problem.jumps.before if problem.jumps else samples
+        moves = (before[:, 1:] != samples[:, :-1]).any(2)
+        moves = moves.any(0, keepdim=True) if is_shared else moves
+        moves_next = torch.nn.functional.pad(moves[:, 1:], (0, 1))
+        bends = bends & (moves | moves_next).cpu().numpy()
+    rows, places = np.nonzero(bends)
+    return _rows(offsets[rows, places + 1], np.inf, -np.inf, Onset.KINK, rows - is_shared)
 
 
 def at_ramps(ramps: Ramps) -> Times:

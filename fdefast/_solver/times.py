@@ -13,7 +13,7 @@ from .._kernels.graph import Indices
 from .._torch_internals import outside_torch_func
 
 Times = NDArray[np.float64]
-_LEAST_GAP = 16  # roundings between two times, which leaves room for a jump: see input_jumps.py
+_LEAST_GAP = 16  # roundings between two times, which leaves room for a jump: see piecewise.py
 
 
 class GivenTimes(NamedTuple):

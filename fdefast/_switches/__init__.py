@@ -6,6 +6,7 @@ from .called_jumps import first_called_jump
 from .find import Switches, find_switches
 from .fronts import skipped_fronts
 from .gradients import moving, switch_gradients
+from .knots import locate
 from .state_jumps import first_state_jump
 from .survey import survey
 from .watch import Watch
@@ -18,6 +19,7 @@ __all__ = [
     "find_switches",
     "first_called_jump",
     "first_state_jump",
+    "locate",
     "moving",
     "skipped_fronts",
     "survey",

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._kernels.graph import Graph, Indices, Matrix, Value
+from .knots import Segments, locate
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -64,7 +65,7 @@ class Numbers(NamedTuple):
 
     pool: Floats
     t0: float
-    knots: Floats  # from t0
+    knots: Floats  # (1 or batch, knots), from t0
     samples: Floats | None  # (1 or batch, knots, inputs)
 
     @staticmethod
@@ -80,11 +81,8 @@ class Numbers(NamedTuple):
         flat = self.pool[offset : offset + rows * columns]
         return flat.reshape(columns, rows).T if transposed else flat.reshape(rows, columns)
 
-    def segments(self, times: Floats) -> tuple[Indices, Floats]:
-        """The knot before each time, and the share of the way from it to the next."""
-        offsets, knots = times - self.t0, self.knots
-        first = np.searchsorted(knots[1:-1], offsets, side="right")
-        return first, ((offsets - knots[first]) / (knots[first + 1] - knots[first])).clip(0, 1)
+    def segments(self, times: Floats, rows: Indices) -> Segments:
+        return locate(self.knots, times - self.t0, rows)
 
     def samples_round(self, first: Indices, rows: Indices) -> tuple[Floats, Floats]:
         assert self.samples is not None
@@ -218,10 +216,9 @@ class Points:
             case "inputs":
                 return self.inputs()
             case "input_slopes":
-                first = self.segment
+                first, start, end, _ = self.segment
                 low, high = self.numbers.samples_round(first, self.rows)
-                knots = self.numbers.knots
-                return (high - low) / (knots[first + 1] - knots[first])[:, None]
+                return (high - low) / (end - start)[:, None]
             case "gather":
                 return self.gather(value, operands, slots)
             case "linear":
@@ -232,11 +229,11 @@ class Points:
         return self.apply(value, operands if slots is None else [pick(x, slots) for x in operands])
 
     @functools.cached_property
-    def segment(self) -> Indices:
-        return self.numbers.segments(self.times)[0]
+    def segment(self) -> Segments:
+        return self.numbers.segments(self.times, self.rows)
 
     def inputs(self) -> Floats:
-        first, share = self.numbers.segments(self.times)
+        first, _, _, share = self.numbers.segments(self.times, self.rows)
         low, high = self.numbers.samples_round(first, self.rows)
         return low + share[..., None] * (high - low)
 

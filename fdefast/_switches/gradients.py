@@ -191,7 +191,7 @@ class _Reverse:
                 of_pool[bias : bias + rows] += left.sum(0)
         if reverse.inputs:
             assert of_samples is not None
-            first, share = points.numbers.segments(points.times)
+            first, _, _, share = points.segment
             row = points.rows % len(of_samples)
             for knot, weight in ((first, 1 - share), (first + 1, share)):
                 np.add.at(of_samples, (row, knot), weight[:, None] * read(reverse.inputs))

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._kernels.graph import Indices, Value
 from .evaluation import FUNCTIONS, Floats, Points, gather, routing, times_matrix
+from .knots import Segments
 
 _ERROR = 8 * np.finfo(float).eps  # relative, between the machine's functions and NumPy's
 _OUTWARD = np.array([-1.0, 1.0]).reshape(2, 1, 1)
@@ -43,11 +44,11 @@ class Intervals(Points):
     """`times` is (2, points). No interval may have a knot of the input inside it."""
 
     @functools.cached_property
-    def segment(self) -> Indices:
-        return self.numbers.segments(self.times.mean(0))[0]
+    def segment(self) -> Segments:
+        return self.numbers.segments(self.times.mean(0), self.rows)
 
     def inputs(self) -> Floats:
-        low, high = self.numbers.samples_round(self.segment, self.rows)
+        low, high = self.numbers.samples_round(self.segment.first, self.rows)
         error = np.where(low == high, 0, _ERROR * (abs(low) + abs(high)))
         return _hull(*super().inputs()) + _OUTWARD * error
 

@@ -124,6 +124,7 @@ class Flips:
         time_width = np.maximum(widths * duration, self.eps * abs(t0))
         width = np.where(by_state, widths / reach, time_width / time_reach)  # as a share of a step
         noise, margin_change = np.zeros_like(low.values), np.zeros(len(which))
+        nearest_margins = []
         for sign, edge, time, state in (
             (-1, low, t0, np.where(by_state[:, None], y0, y1)),
             (1, high, np.where(by_state, t0, t1), y1),
@@ -136,9 +137,11 @@ class Flips:
             roughness = abs(changes - _BESIDE[:, None, None] * changes[-1]).max(0)
             # Beyond the edge of f's domain there is nothing to measure.
             noise += np.nan_to_num(roughness + abs(changes[-1]) * width[:, None])
-            margin_change += abs(readings[-1].margins - edge.margins)
-        # A margin that itself jumps in time only follows another switch, as in y > (t > 1).
-        follows = ~by_state & (abs(high.margins - low.margins) >= margin_change)
+            margin_change += abs(readings[-1].margins - readings[0].margins)
+            nearest_margins.append(readings[0].margins)
+        # A margin that itself jumps in time only follows another switch, as in y > (t > 1). It
+        # is measured beside the bracket, since the jump of an input is a few roundings wide.
+        follows = ~by_state & (abs(nearest_margins[1] - nearest_margins[0]) >= margin_change)
         return self._stands_out(low, high, noise) & ~follows
 
 

@@ -77,10 +77,10 @@ def _steep_region(search: Search, feature: Feature) -> Region:
     """The cells round which the height may drop enough. An ordinary network has none."""
     numbers, middle = search.numbers, feature.middles[0]
     cuts = np.linspace(numbers.t0, search.end, round(2 / _WIDEST) + 1)
-    knots = numbers.t0 + numbers.knots[1:-1] if middle.reads_inputs else cuts[:0]
+    knots = numbers.t0 + numbers.knots[:, 1:-1] if middle.reads_inputs else cuts[:0]
     cuts = np.union1d(cuts, knots)
     cells = np.arange(len(cuts) - 1)
-    is_knot = np.isin(cuts, knots)
+    is_knot = np.isin(cuts, knots) & (len(knots) == 1)  # of every row
     around = np.array([cells - ~is_knot[:-1], cells, cells + ~is_knot[1:]]).clip(0, cells[-1])
     shape = (
         search.batch if middle.differs_by_row(numbers) else 1,
@@ -104,8 +104,8 @@ def _is_narrow(search: Search, feature: Feature, changes: Changes) -> Flags:
     numbers, times = search.numbers, changes.times
     probes = times[:, None] + search.span * np.concatenate([[0], -_PROBES, _PROBES])
     if feature.middles[0].reads_inputs:  # steps end on the knots, so only the space between counts
-        first = numbers.segments(times)[0][:, None]
-        probes = probes.clip(*(numbers.t0 + numbers.knots[first + k] for k in (0, 1)))
+        _, start, end, _ = numbers.segments(times, changes.rows.clip(0))
+        probes = probes.clip(numbers.t0 + start[:, None], numbers.t0 + end[:, None])
     rows, slots = (x.repeat(probes.shape[1]) for x in (changes.rows.clip(0), changes.slots))
     heights: Floats = feature.height.at(numbers, probes.ravel(), rows, slots).reshape(probes.shape)
     middle, beside = heights[:, :1], heights[:, 1:]

@@ -127,9 +127,9 @@ class Search:
         inner = [(x, changes) for x, changes in inner if x is not condition.value]
         has_own_cuts = signals.width > 1 and any(x in signals.narrow for x, _ in inner)
         by_slot = has_own_cuts or region or not condition.is_affine
-        knots = self.numbers.t0 + self.numbers.knots if condition.reads_inputs else np.zeros(0)
-        shared = (region.cuts if region else knots)[1:-1]
-        times, lanes = self._cuts(signals, shared, inner, rows, slots if by_slot else None)
+        knots = self.numbers.t0 + self.numbers.knots if condition.reads_inputs else np.zeros((1, 0))
+        fixed = (region.cuts[None] if region else knots)[:, 1:-1]
+        times, lanes = self._cuts(signals, fixed, inner, rows, slots if by_slot else None)
         if not by_slot:  # all slots have the same pieces, and are cheaper together
             at_cuts = signals.at(self.numbers, times, lanes, None)[..., slots]
             differ = abs(at_cuts[0, 1:] - at_cuts[0, :-1]) > 0
@@ -153,19 +153,26 @@ class Search:
     def _cuts(
         self,
         signals: Signals,
-        shared: Floats,
+        fixed: Floats,
         inner: list[tuple[Value, Changes]],
         rows: int,
         slots: Indices | None,
     ) -> tuple[Floats, Indices]:
-        """The ends of the smooth pieces, sorted by lane: a row, or with `slots` a row's slot."""
+        """The ends of the smooth pieces, sorted by lane: a row, or with `slots` a row's slot.
+
+        `fixed` are the cuts of all rows, or of each, that do not come from other conditions.
+        """
         limits = np.array([self.numbers.t0, self.end])
         start, end = limits + self._spacing(limits) * [1, -1]
-        shared = np.concatenate([[start], shared, [end]])
+        fixed, given = np.empty((rows, fixed.shape[1] + 2)), fixed
+        fixed[:, 0], fixed[:, 1:-1], fixed[:, -1] = start, given, end
         width, every_slot = (1, np.zeros(1, np.int64)) if slots is None else (signals.width, slots)
         every_row = np.arange(rows)[:, None] * width
         every_lane = (every_row + every_slot).ravel()
-        times, lanes = [np.tile(shared, len(every_lane))], [every_lane.repeat(len(shared))]
+        times, lanes = (
+            [fixed.repeat(len(every_slot), 0).ravel()],
+            [every_lane.repeat(fixed.shape[1])],
+        )
         for value, changes in inner:
             own_slots = width > 1 and value in signals.narrow
             if own_slots:
