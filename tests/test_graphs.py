@@ -1,5 +1,6 @@
 """An f on a graph is compiled, and gives the values and gradients of calling it."""
 
+import time
 import types
 
 import pytest
@@ -236,6 +237,22 @@ def test_edges_that_change_in_place_are_seen():
     check(COMPILED["index_add"], p)
     p.j.copy_(p.j.flip(0))
     check(COMPILED["index_add"], p)
+    p.j.resize_(1000)  # which fails once numpy has shared its memory
+
+
+def test_a_training_loop_records_one_call_until_a_constant_starts_to_vary(monkeypatch):
+    p, calls, call = graph(), [], Recorder.call
+    monkeypatch.setattr(Recorder, "call", lambda *x: calls.append(None) or call(*x))
+    settings = types.SimpleNamespace(noise=0.0)
+
+    def f(t, y):
+        rate = (p.a + settings.noise * time.perf_counter()).sigmoid()
+        return rate * scatter(p, y, y[p.j] * p.w[:, None])
+
+    for noise, recorded, compiled in [(0.0, 2, True), (0.0, 1, True), (1e-6, 2, False)]:
+        settings.noise, calls[:] = noise, []
+        fdefast.solve(f, T, p.y0, 0.7, h=0.1)
+        assert (len(calls), fdefast.last_path().compiled) == (recorded, compiled)
 
 
 def test_edges_that_change_from_call_to_call_are_called():

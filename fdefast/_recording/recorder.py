@@ -40,6 +40,7 @@ class _Witness(NamedTuple):
 
     signature: Signature
     numbers: list[float]
+    recipe: list[Any]
     captured: list[weakref.ref[torch.Tensor]]
     translation: Translation
     code: object
@@ -48,7 +49,8 @@ class _Witness(NamedTuple):
     def agrees(self, trace: Trace, signature: Signature) -> bool:
         # A tensor that is new in each call, and that no traced call made, may hide t or y.
         same_tensors = [id(reference()) for reference in self.captured] == list(trace.captured)
-        return same_tensors and signature == self.signature and trace.numbers == self.numbers
+        same_numbers = trace.numbers == self.numbers and trace.recipe == self.recipe
+        return same_tensors and signature == self.signature and same_numbers
 
 
 _last = threading.local()
@@ -155,10 +157,16 @@ class Recorder:
                 return translation
             captured = [weakref.ref(tensor) for tensor in trace.captured.values()]
             self._witness = _Witness(
-                self._signature, trace.numbers, captured, translation, self._code, self._counts
+                self._signature,
+                trace.numbers,
+                trace.recipe,
+                captured,
+                translation,
+                self._code,
+                self._counts,
             )
-        # Edges, and constants that f makes itself, cannot be compared with an earlier solve's.
-        if not edges and all(id(x) in trace.captured for x in trace.constants):
+        # The recipe does not show what numpy writes into the constants that f makes.
+        if all(id(x) in trace.captured or not _is_from_numpy(x) for x in trace.constants):
             _last.witness = self._witness
         if trace.has_lowered_constants():
             if not (exact := self._without_autocast(trace, signature, like.device)):

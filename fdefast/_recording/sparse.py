@@ -21,15 +21,15 @@ def stored_values(x: torch.Tensor) -> torch.Tensor:
 
 
 def entries(matrix: torch.Tensor) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
-    """The row, column and value of each entry. Where a position repeats, its values add up."""
+    """Copies of each entry's row and column, and its value. Values at one position add up."""
     if matrix.is_sparse:
         is_learnt = matrix.requires_grad and torch.is_grad_enabled()
         matrix = matrix.coalesce() if is_learnt else matrix
-        rows, columns = coo_indices(matrix).numpy()
+        rows, columns = coo_indices(matrix).clone(memory_format=torch.contiguous_format).numpy()
         return rows, columns, matrix.values() if is_learnt else coo_values(matrix)
     is_csr = matrix.layout is torch.sparse_csr
-    starts = (matrix.crow_indices() if is_csr else matrix.ccol_indices()).numpy()
-    inner = (matrix.col_indices() if is_csr else matrix.row_indices()).numpy()
+    starts = (matrix.crow_indices() if is_csr else matrix.ccol_indices()).clone().numpy()
+    inner = (matrix.col_indices() if is_csr else matrix.row_indices()).clone().numpy()
     counts = np.diff(starts)
     if starts[0] != 0 or starts[-1] != len(inner) or (counts < 0).any():
         raise ValueError(

@@ -26,6 +26,7 @@ class Unsupported(Exception):
 TRACKED, CONSTANT, NUMBER, INDICES, SEQUENCE, SLICE, FLAG, SPARSE = range(8)
 _OTHER_DTYPES = {torch.bool, torch.int32, torch.int64, torch.float32}  # than the state's
 _PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
+_COMPARABLE = _PLAIN | {bool, float}
 
 
 class Signature(NamedTuple):
@@ -52,6 +53,7 @@ class Trace(TorchFunctionMode):
         self.numbers: list[float] = []
         self.indices: list[np.ndarray] = []  # copies, so f cannot change them afterwards
         self.captured: dict[int, torch.Tensor] = {}  # constants that no call here made
+        self.recipe: list[Any] = []  # the calls that made the other constants, without tensors
         self._made: dict[int, torch.Tensor] = {}
         self._calls: list[Any] = []
         self._shapes = tuple([argument.shape for argument in arguments])
@@ -134,6 +136,7 @@ class Trace(TorchFunctionMode):
                     self._note_captured(tensor)
                 if in_place or target is not None:
                     self._check_private(func, tensors[0] if in_place else target, self.constants)
+                self.recipe.append((func, _outline(args), kwargs and _outline(kwargs.items())))
                 return None
             if in_place and id(tensors[0]) not in self._names:
                 self._start_tracking(func, tensors[0])
@@ -210,11 +213,7 @@ class Trace(TorchFunctionMode):
         return name
 
     def _index_list(self, values: np.ndarray) -> int:
-        """An axis along which they are expanded stays so."""
-        copy = np.array(unexpanded(values))
-        self.indices.append(
-            copy if copy.shape == values.shape else np.broadcast_to(copy, values.shape)
-        )
+        self.indices.append(values)
         return len(self.indices) - 1
 
     def _sparse(self, matrix: torch.Tensor, func: Any) -> Any:
@@ -243,11 +242,15 @@ class Trace(TorchFunctionMode):
             if x.dtype.is_floating_point or not name_of(func).endswith(_TAKE_INDICES):
                 return self._constant(x)
             self._note_captured(x)
-            return INDICES, self._index_list(x.numpy(force=True)), x.dtype
+            return INDICES, self._index_list(_copy_of(x)), x.dtype
         if type(x) in _PLAIN:
             return x
         if isinstance(x, np.ndarray) and x.dtype.kind in "ib" and name_of(func).endswith("item__"):
-            return INDICES, self._index_list(x), torch.bool if x.dtype.kind == "b" else torch.int64
+            return (
+                INDICES,
+                self._index_list(x.copy()),
+                torch.bool if x.dtype.kind == "b" else torch.int64,
+            )
         if isinstance(x, np.generic):
             x = x.item()
         if isinstance(x, bool):  # True equals 1, but indexes differently
@@ -312,6 +315,30 @@ _TAKE_INDICES = (
 )
 # A new value for one of these numbers needs no new program.
 TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__"})
+
+
+def _outline(items: Any) -> list[Any]:
+    """Arguments to compare with those of another call. What could hide a change equals nothing."""
+    return [
+        x
+        if type(x) in _COMPARABLE
+        else _outline(x)
+        if isinstance(x, tuple | list)
+        else _outline((x.start, x.stop, x.step))
+        if type(x) is slice
+        else None
+        if isinstance(x, torch.Tensor)
+        else object()
+        for x in items
+    ]
+
+
+def _copy_of(indices: torch.Tensor) -> np.ndarray:
+    """An expanded tensor stays so. The original is left alone: numpy() would forbid resizing it."""
+    if all(strides := indices.stride()):
+        return indices.clone().numpy(force=True)
+    compact = indices[tuple([slice(None if step else 1) for step in strides])]
+    return np.broadcast_to(compact.clone().numpy(force=True), indices.shape)
 
 
 def unexpanded(values: np.ndarray) -> np.ndarray:
