@@ -15,7 +15,7 @@ from .autograd_graphs import Call, Graphs, differentiated, traced
 from .called import CalledSide
 from .compiled import CompiledSide
 from .errors import changed_function_error
-from .find_kinks import CalledKinks, GraphKinks
+from .find_kinks import CalledKinks, GraphKinks, show_kinks
 from .kinks import Kinks
 from .node_values import NodeValues
 from .piecewise import inputs_at
@@ -96,7 +96,7 @@ def called_at(nodes: Nodes, side: CalledSide) -> NodeValues:
     graphs, tape = nodes.solution.graphs, nodes.array("tape")
     assert graphs and tape is not None
     calls, kinks = graphs.sides[nodes.of_check], None
-    if nodes.moves_kinks and side.traits.has_kinks:
+    if nodes.moves_kinks and (side.traits.has_kinks or (side.traits.reads_time and show_kinks(calls))):
         watch = CalledKinks("f", side.has_gates)
         with side.as_in_forward_pass():
             calls = side.calls_at(*nodes.times(), tape, watch)

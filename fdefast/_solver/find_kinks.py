@@ -131,6 +131,11 @@ _CHOICES = (
 _NODES = ("Relu", "LeakyRelu", "Prelu", "Abs", "Clamp", "Hard", "Max", "Min", "Am", "Threshold")
 
 
+def show_kinks(calls: Sequence[Call]) -> bool:
+    """From their graphs. The traits of f know only of kinks that depend on the state."""
+    return any(x.name().startswith((*_NODES, "Elu")) for call in calls for x in nodes_of(call))
+
+
 class CalledKinks(TorchFunctionMode):
     """Watches calls of a function, at one node each or at all at once."""
 
