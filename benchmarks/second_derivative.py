@@ -13,6 +13,8 @@ from .training_step import WORKLOADS, Workload, model
 
 Solver = Callable[..., torch.Tensor]
 Step = Callable[[], Sequence[torch.Tensor]]
+# At their full size, FDEint needs 13 GB or more for these.
+_SMALLER = {"long": {"times": 2000}, "wide": {"batch": 128}}
 SOLVERS: dict[str, Solver] = {
     "pece": functools.partial(fdefast.solve, method="pece"),
     "pece, native=False": functools.partial(fdefast.solve, method="pece", native=False),
@@ -62,8 +64,9 @@ def run(device: str) -> None:
     for title, task in (("A gradient penalty", penalty), ("A Hessian's product", hessian_product)):
         rows = []
         for name, work in WORKLOADS.items():
-            if work.cpu_target is None or name == "long":  # FDEint would need tens of GB
+            if work.cpu_target is None:
                 continue
+            work = work._replace(**_SMALLER.get(name, {}))
             check(task, work, device)
             steps = [task(work, solver, device) for solver in (FDEint, *SOLVERS.values())]
             peer, *ours = race(*steps, device=device)

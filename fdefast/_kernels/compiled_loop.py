@@ -1,5 +1,6 @@
 """A whole fixed-step solve of a recorded f as one autograd node."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .program import Program, Wanted
 from .replay import Sources, replayable
 from .scheme import Scheme, are_by_evaluation, initial_gradients
 from .tableau import Tableau
+from .tangent_system import tangent_product
 from .torch_graph import TorchGraph
 
 
@@ -122,7 +124,15 @@ def _replayable(
         return TorchGraph(executable.graph, own, executable.learnt_mask.numpy())
 
     tensors = [x.view(shape) for x, shape in zip(pieces, executable.shapes, strict=True)]
-    return replayable(ctx, ctx.sources, ctx.scheme, tensors, field, adjoint, gradient)
+    shortcut = functools.partial(tangent_product, executable.program, numbers, _outputs, ctx.scheme)
+    return replayable(ctx, ctx.sources, ctx.scheme, tensors, field, adjoint, gradient, shortcut)
+
+
+def _outputs(program: Program, tensors: tuple[torch.Tensor, ...], *problem: Any) -> torch.Tensor:
+    scheme, y0, drift, inputs = problem
+    return solve_compiled(Recorded(program, tensors, (), tensors), scheme, y0, drift, inputs, None)[
+        0
+    ]
 
 
 _solve = direct_apply(_Solve)

@@ -1,17 +1,16 @@
 """The derivative of every op, and the reverse of a whole graph."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from .graph import Graph, Indices, Terms, Value
 
 # Ops through which no gradient passes.
 _FLAT = frozenset({"less", "less_equal", "equal", "floor", "floor_divide", "detach"})
+# And the operands that only choose.
+_CHOOSERS = frozenset({("where", 0), ("relu_slope", 0)})
 
 
 def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
@@ -67,6 +66,14 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
             return do("where", g, do("multiply", g, slope), 0.0)  # it may overflow where unused
         case "relu" | "tanh" | "sigmoid" | "elu", _:
             return do(f"{y.op}_slope", y, g)
+        case "relu_slope" | "tanh_slope" | "sigmoid_slope" | "elu_slope", 1:
+            return do(y.op, a, g)
+        case "tanh_slope", 0:
+            return do("multiply", do("multiply", g, b), do("multiply", a, -2.0))
+        case "sigmoid_slope", 0:
+            return do("multiply", do("multiply", g, b), do("subtract", 1.0, do("add", a, a)))
+        case "elu_slope", 0:
+            return do("where", do("less", 0.0, a), 0.0, do("multiply", g, b))
     raise AssertionError(f"no derivative for operand {which} of {y.op}")
 
 
@@ -137,8 +144,7 @@ def reverse(
 
     def has_learnt_numbers(value: Value) -> bool:
         if value.matrix:
-            offsets = [at for at in (value.matrix.offset, value.matrix.bias) if at is not None]
-            return is_learnt(np.array(offsets))
+            return is_learnt(value.matrix.starts())
         return value.places is not None and is_learnt(value.places)
 
     active = {graph.state, graph.inputs} if of_inputs else {graph.state}
@@ -155,10 +161,7 @@ def reverse(
         parts = whole[value]
         if scattered[value] or not parts:
             parts = [*parts, graph.gather(value.width, scattered[value])]
-        total = parts[0]
-        for part in parts[1:]:
-            total = graph.apply("add", total, part)
-        return total
+        return graph.total(parts)
 
     seed = graph.add(Value("seed", graph.result.width))
     whole[graph.result].append(seed)
@@ -185,7 +188,7 @@ def reverse(
                 scattered[source].append(Terms(g, targets, slots))
         else:
             for which, operand in enumerate(value.operands):
-                if operand in active and (value.op, which) != ("where", 0):
+                if operand in active and (value.op, which) not in _CHOOSERS:
                     whole[operand].append(
                         _times_gate(graph, value, which, g, gates)
                         if value in gated and value.operands[0].width
@@ -195,6 +198,25 @@ def reverse(
     return Reverse(seed, gradient(graph.state), inputs, constants, outer_products, gates)
 
 
+def changes_through_operands(
+    graph: Graph, value: Value, changes: dict[Value, Value], gates: list[Value] | None = None
+) -> list[Value]:
+    """The terms of a value's change, for those of earlier values. With `gates`, it is gated."""
+    moved = [
+        (which, changes[x])
+        for which, x in enumerate(value.operands)
+        if x in changes and value.op not in _FLAT and (value.op, which) not in _CHOOSERS
+    ]
+    if value.matrix:
+        return [graph.linear(change, value.matrix._replace(bias=None)) for _, change in moved]
+    if value.op == "gather" and moved:
+        terms = [value.terms[which]._replace(source=change) for which, change in moved]
+        return [graph.gather(value.width, terms)]
+    if gates is not None and value.operands[0].width:
+        return [_times_gate(graph, value, which, change, gates) for which, change in moved]
+    return [times_slope(graph, value, which, change) for which, change in moved]
+
+
 def tangent(graph: Graph, with_gates: bool) -> Reverse:
     """Extend the graph by its Jacobian in the state, where `reverse` has the transpose."""
     forward = graph.needed_for([graph.result])
@@ -202,26 +224,9 @@ def tangent(graph: Graph, with_gates: bool) -> Reverse:
     seed = graph.add(Value("seed", graph.state.width))
     changes = {graph.state: seed}
     for value in forward:
-        moved = [
-            (which, changes[x])
-            for which, x in enumerate(value.operands)
-            if x in changes and value.op not in _FLAT and (value.op, which) != ("where", 0)
-        ]
-        if not moved:
-            continue
-        if value.matrix:
-            changes[value] = graph.linear(moved[0][1], value.matrix._replace(bias=None))
-        elif value.op == "gather":
-            terms = [value.terms[which]._replace(source=change) for which, change in moved]
-            changes[value] = graph.gather(value.width, terms)
-        else:
-            parts = [
-                _times_gate(graph, value, which, change, gates)
-                if value in gated and value.operands[0].width
-                else times_slope(graph, value, which, change)
-                for which, change in moved
-            ]
-            changes[value] = functools.reduce(functools.partial(graph.apply, "add"), parts)
+        own = gates if value in gated else None
+        if parts := changes_through_operands(graph, value, changes, own):
+            changes[value] = graph.total(parts)
     result = changes.get(graph.result) or graph.gather(graph.result.width, [])
     return Reverse(seed, result, None, {}, [], gates)
 

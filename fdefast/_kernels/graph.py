@@ -1,5 +1,6 @@
 """What a recorded f does to one trajectory, as a graph of vectors."""
 
+import functools
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +20,10 @@ class Matrix(NamedTuple):
     columns: int
     transposed: bool  # the pool holds A column by column
     bias: int | None = None
+
+    def starts(self) -> Indices:
+        """The first places of A and of the bias."""
+        return np.array([at for at in (self.offset, self.bias) if at is not None])
 
     def transpose(self) -> "Matrix":
         return Matrix(self.offset, self.columns, self.rows, not self.transposed)
@@ -121,6 +126,9 @@ class Graph:
             for x in operands
         )
         return self.add(Value(op, max(x.width for x in values), values), (op, *values))
+
+    def total(self, parts: list[Value]) -> Value:
+        return functools.reduce(functools.partial(self.apply, "add"), parts)
 
     def gather(self, width: int, terms: list[Terms]) -> Value:
         """A vector whose slots are sums of slots of others; one with no term is zero."""

@@ -136,14 +136,14 @@ class Executable:
         self.forward = Direction(assemble(graph, chosen, saved=saved), device)
         self.literals = tuple(graph.literals)
         self.pool_size = graph.pool_size + len(self.literals)
-        self._settings = program, device, chosen, wanted
+        self.program, self._settings = program, (device, chosen, wanted)
 
     @functools.cached_property
     def tangent(self) -> "Executable":
         """For the same tiles, with the tangent as its reverse program."""
-        program, device, chosen, wanted = self._settings
+        device, chosen, wanted = self._settings
         assert wanted
-        return Executable(program, device, chosen, wanted._replace(tangent=True), True)
+        return Executable(self.program, device, chosen, wanted._replace(tangent=True), True)
 
     @functools.cached_property
     def learnt_mask(self) -> torch.Tensor:

@@ -26,6 +26,8 @@ from .stepper import Stepper
 # f(t, y, u), with t as (1, 1), y as (batch, width) and u as (1 or batch, inputs) or None
 Field = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Tensors = Sequence[Tensor | None]
+# A faster Curvature.product, from the leaves, the cotangent and the directions. It may give None.
+Shortcut = Callable[[Tensors, Tensor, Gradients], Gradients | None]
 
 
 class Sources(NamedTuple):
@@ -47,6 +49,7 @@ def replayable(
     make_field: Callable[[Sequence[Tensor]], Field],
     adjoint: Callable[[Tensor], Gradients],
     cotangent: Tensor,
+    shortcut: Shortcut | None = None,
 ) -> Gradients:
     """`adjoint(cotangent)`, for the backward pass of `node` with create_graph.
 
@@ -68,7 +71,7 @@ def replayable(
             None if x is None else x.detach().clone().requires_grad_(needed)
             for x, needed in zip([*sources[:4], *tensors], learnt, strict=True)
         ]
-        replay = _Replay(scheme, leaves, make_field, member.detach().clone(), gradients)
+        replay = _Replay(scheme, leaves, make_field, member.detach().clone(), gradients, shortcut)
         return differentiable(gradients(member.detach()), replay, member, sources)
 
     return for_each_member(attached, cotangent)
@@ -84,7 +87,9 @@ class _Replay:
         make_field: Callable[[Sequence[Tensor]], Field],
         cotangent: Tensor,
         gradients: Callable[[Tensor], Gradients],
+        shortcut: Shortcut | None,
     ) -> None:
+        self._shortcut = shortcut
         self._scheme, self._leaves, self._make_field = scheme, leaves, make_field
         self._cotangent, self.gradients = cotangent.requires_grad_(), gradients
 
@@ -93,6 +98,10 @@ class _Replay:
 
     def product(self, directions: Gradients) -> Gradients:
         with torch.enable_grad(), torch.autocast(self._cotangent.device.type, enabled=False):
+            if self._shortcut and (
+                made := self._shortcut(self._leaves, self._cotangent, directions)
+            ):
+                return made
             total = dot(self._gradients, directions)
             return partial_gradients(total, [self._cotangent, *self._leaves])
 

@@ -96,7 +96,9 @@ def called_at(nodes: Nodes, side: CalledSide) -> NodeValues:
     graphs, tape = nodes.solution.graphs, nodes.array("tape")
     assert graphs and tape is not None
     calls, kinks = graphs.sides[nodes.of_check], None
-    if nodes.moves_kinks and (side.traits.has_kinks or (side.traits.reads_time and show_kinks(calls))):
+    if nodes.moves_kinks and (
+        side.traits.has_kinks or (side.traits.reads_time and show_kinks(calls))
+    ):
         watch = CalledKinks("f", side.has_gates)
         with side.as_in_forward_pass():
             calls = side.calls_at(*nodes.times(), tape, watch)

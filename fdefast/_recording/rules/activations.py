@@ -17,7 +17,9 @@ def elu(x: Symbol, alpha: float = 1.0) -> Symbol:
 @rule()
 @continuous
 def celu(x: Symbol, alpha: float = 1.0) -> Symbol:
-    return where(x > 0, x, (where(x > 0, 0, x) / alpha).apply("expm1") * alpha)
+    with x.builder.continuous(smooth=True):
+        bounded = where(x > abs(alpha), 0, x)  # the branch that is not taken must not overflow
+    return where(x > 0, x, (bounded / alpha).apply("expm1") * alpha)
 
 
 @rule()
