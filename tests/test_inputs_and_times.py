@@ -270,3 +270,11 @@ def test_a_switch_in_the_state_that_follows_a_held_input_does_not_move(native):
     y = solve(f, t, y0, 0.7, u=Held([1, -1, 0]), rtol=1e-5, native=native)
     expected = fdefast.mittag_leffler(-(t**0.7), 0.7).sum()
     assert torch.autograd.grad(y.sum(), y0)[0].item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_rows_with_their_own_jumps_take_only_their_own_steps():
+    torch.manual_seed(0)
+    t, levels = torch.rand(64, 4, dtype=torch.float64).cumsum(1), torch.randn(64, 4).double()
+    y = solve(relaxes, t, torch.zeros(64, 1).double(), 0.7, t0=0, u=Held(levels), rtol=1e-5)
+    assert fdefast.last_path().steps < 100
+    assert (y[..., 0] - exact(t, t * double([0, 1, 1, 1]), levels, 0.7)).abs().max() < 1e-4

@@ -40,10 +40,14 @@ class Program:
         return _tiling(self.size, self.batch, processor(like.device), like.itemsize)[1]
 
     def executable(
-        self, like: torch.Tensor, wanted: "Wanted | None", evaluations: int = 0
+        self, like: torch.Tensor, wanted: "Wanted | None", evaluations: int = 0, alone: bool = False
     ) -> "Executable":
-        """With `wanted` None there is no reverse program. `evaluations` would go on a tape."""
-        chosen = _tiling(self.size, self.batch, processor(like.device), like.itemsize)[0]
+        """With `wanted` None there is no reverse program. `evaluations` would go on a tape.
+
+        With `alone`, each row is a tile of its own on the CPU.
+        """
+        sizes = self.batch, processor(like.device), like.itemsize
+        chosen = tiling.for_cpu(1, *sizes) if alone else _tiling(self.size, *sizes)[0]
         tape_bytes = evaluations * self.batch * self.size.slots * like.itemsize
         dearness = max(1, self.size.multiplications / self.size.slots / 16)  # of wide layers
         key = (

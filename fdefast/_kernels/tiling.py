@@ -80,7 +80,11 @@ def _tile_for_cpu(size: Size, batch: int, processor: Processor, item_bytes: int)
     # A tiny system's time goes on overheads. But adaptive steps meet every kink of their tile.
     if size.multiplications <= 256 and not size.has_kinks:
         tiles += [packs * lanes for packs in (4, 8) if packs * size.state_width <= 12]
-    tile = min(tiles, key=cycles)
+    return for_cpu(min(tiles, key=cycles), batch, processor, item_bytes)
+
+
+def for_cpu(tile: int, batch: int, processor: Processor, item_bytes: int) -> Tiling:
+    lanes = processor.vector_bytes // item_bytes
     tasks = min(_ceil_div(batch, tile), processor.workers)
     return Tiling(False, batch, tile, tasks, 1, 0, lanes, 64 if tile == 1 else 128)
 

@@ -11,7 +11,7 @@ from .._arguments import cast
 from .._kernels.collocation import Arrays
 from .._kernels.compiled_loop import Recorded
 from .._kernels.program import Wanted
-from . import stops
+from . import stops, tuning
 from .errors import moving_jump_error
 from .plan import Control, Plan
 from .problem import Times
@@ -22,6 +22,13 @@ _SPARE = 16  # the machine adds zeros to up to a pack of numbers after the pool'
 
 def needs_gradient(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _have_own_stops(plan: Plan) -> bool:
+    """Whether the rows' inputs bend or jump at such different times that tiles do not pay."""
+    times = plan.problem.times
+    ends_steps = isinstance(plan.how, Control) or plan.ramps is not None
+    return ends_steps and len(np.unique(times)) > tuning.MOST_SHARED_SCHEDULES * times.shape[1]
 
 
 class CompiledSide:
@@ -55,7 +62,8 @@ class CompiledSide:
             else None
         )
         like = torch.empty(0, dtype=dtype, device="cpu")
-        self.executable = recorded.program.executable(like, wanted)
+        alone = len(plan.knots) > 1 and _have_own_stops(plan)
+        self.executable = recorded.program.executable(like, wanted, alone=alone)
         self.pool = self._numbers(like)
         self.inputs = None
         if self._samples is not None:

@@ -43,6 +43,10 @@ class Tuning(NamedTuple):
 
 TUNING = Tuning()  # read at each solve, so that the benchmark can replace it
 
+# A tile's steps end at the input samples of all its rows. With this many times the sample times of
+# one row, each row is solved alone; the two cost the same at between 8 and 20.
+MOST_SHARED_SCHEDULES = 12
+
 # Of the explicit methods. From this many numbers on, a state's traffic through memory costs more
 # than Python does, and a few steps are summed directly.
 LARGE_STATE = 4096
