@@ -124,9 +124,11 @@ struct Adjoint {
                        int64_t first, int rows) const {
     const Columns own{rows, plan.width};
     const size_t n = own.stride(), count = own.count();
+    Progress progress(crew);
+    Sparsity sparsity(progress);
     std::optional<AdjointStepper> steppers[2];
     for (size_t k = 0; k < sides.size(); ++k)
-      steppers[k].emplace(plan, *sides[k].method, *fields[k], first, own);
+      steppers[k].emplace(plan, *sides[k].method, *fields[k], first, own, sparsity);
     AdjointStepper& solution = *steppers[0];
     std::optional<Transfer> transfer;
     if (plan.check) transfer.emplace(solution.nodes, plan.check->nodes);
@@ -136,7 +138,7 @@ struct Adjoint {
 
     for (int64_t index = mesh.starts[tile + 1] - 1; index >= mesh.starts[tile]; --index) {
       const Panel& panel = mesh.panels[index];
-      if (!crew.proceed(1 - panel.start / plan.method.span)) throw Failure{kInterrupted};
+      progress.report(1 - panel.start / plan.method.span);
       gather_outputs(panel, first, rows, solution);
       std::fill(solution.feedback.begin(), solution.feedback.end(), 0);
       for (size_t i = 0; transfer && i <= steppers[1]->s; ++i) {

@@ -21,7 +21,7 @@ class AdjointStepper {
   Vector start, slope, order;  // the gradients of y0, dy0 and the orders, for each column
 
   AdjointStepper(const Plan& plan, const Method& method, ReverseField& field, int64_t first_row,
-                 Columns columns)
+                 Columns columns, Sparsity& sparsity)
       : nodes(method.nodes),
         s(nodes.s),
         n(columns.stride()),
@@ -37,7 +37,7 @@ class AdjointStepper {
         count_(columns.count()),
         scheme_(method, plan.orders_from(first_row), count_, false),
         modes_(scheme_, scheme_.order_of),
-        solver_(scheme_, columns, plan.settings(true)),
+        solver_(scheme_, columns, plan.settings(true), sparsity),
         later_(s * n),
         lambda_(s * n),
         carried_(n),
@@ -56,13 +56,10 @@ class AdjointStepper {
       scheme_.to_density.apply(later_.data(), nullptr, later_.data(), true);
     for (size_t c = 0; c < n; ++c) direct[s * n + c] += carried_[c];
     for (size_t i = 0; i < s * n; ++i) lambda_[i] = direct[n + i] + feedback[i];
-    auto f = [&](const double* seed, double* out) {
-      field_.product(seed, out, false);
-      for (size_t i = 0; i < s * n; ++i) out[i] += direct[n + i];
-    };
+    auto f = [&](const double* seed, double* out) { field_.product(seed, out, false); };
     const auto [relative, polish] = plan_.linear_goals(panel);
     if (!solver_.solve({f, later_.data(), zero_.data(), lambda_.data(), mu.data(), zero_.data(),
-                        absolute_.data(), relative, polish, zero_.data()})) {
+                        absolute_.data(), relative, polish, zero_.data(), nullptr, &direct[n]})) {
       return false;
     }
     field_.product(mu.data(), later_.data(), true);

@@ -63,6 +63,13 @@ class Band {
     }
   }
 
+  // The geometric mean of the magnitudes of the eigenvalues, once factored.
+  double mean_eigenvalue() const {
+    double product = 1;
+    for (int k = 0; k < size_; ++k) product *= std::pow(std::abs(row(k)[k]), -1.0 / size_);
+    return product;
+  }
+
  private:
   int below(int k) const { return lesser(size_, k + bandwidth_ + 1); }
 

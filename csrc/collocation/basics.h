@@ -16,6 +16,10 @@ namespace fdefast::collocation {
 using Vector = std::vector<double>;
 using Wide = Pack<double>;
 constexpr int kWide = kLanes<double>;
+struct Packed {  // for a std::vector, which would drop the alignment of Wide itself
+  Wide value;
+};
+using Packs = std::vector<Packed>;
 constexpr int kMostStages = 12;
 constexpr double kTiny = 1e-290, kInfinity = std::numeric_limits<double>::infinity();
 
@@ -30,13 +34,30 @@ enum Outcome : int {
   kTooLarge,
   kJumpy,
   kRounded,
-  kHidden
+  kHidden,
+  kNeedsDouble
 };
 
 struct Failure {
   Outcome outcome = kDone;
   double time = 0;  // from the start
 };
+
+// Lets the caller see how far a tile is, and stop it. Whatever may take long polls.
+class Progress {
+ public:
+  explicit Progress(Crew& crew) : crew_(crew) {}
+
+  void report(double done) { done_ = done, poll(); }
+  void poll() const {
+    if (!crew_.proceed(done_)) throw Failure{kInterrupted};
+  }
+
+ private:
+  Crew& crew_;
+  double done_ = 0;
+};
+constexpr int kItemsBetweenPolls = 1024;  // a poll costs as much as a few
 
 struct Columns {
   int rows, width;

@@ -53,7 +53,8 @@ class Check {
     const Plan& plan = system_.plan;
     Largest largest;
     each_pack(n_, [&](size_t c) {
-      const Wide size = greater(load(&solution_.peak[c]), solution_.magnitude(c));
+      const Wide peak = greater(load(&solution_.peak[c]), solution_.magnitude(c));
+      const Wide size = greater(peak, load(&system_.least_size[c]));
       // The noise of the panels adds up as a random walk.
       const Wide noise = load(&system_.noise[c]) * std::sqrt(double(steps_));
       largest.see(load(&difference_[c]) /

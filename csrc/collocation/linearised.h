@@ -93,9 +93,11 @@ struct Linearised final : Adjoint<T> {
     const size_t n = own.stride(), width = plan.width, count = own.count();
     Scheme scheme(plan.method, plan.orders_from(first), count, slopes != nullptr);
     Track track(scheme, scheme.order_of);
-    StageSolver::Settings settings = plan.settings(false);
+    Progress progress(crew);
+    Sparsity sparsity(progress);
+    IterationSettings settings = plan.settings(false);
     settings.linear = settings.persists = true, settings.may_jump = false;
-    StageSolver solver(scheme, own, settings);
+    StageSolver solver(scheme, own, settings, sparsity);
     Vector about(nodes.s * n), source(about), scratch(about), zero(n), absolute(n);
     auto output = [&](int row, int64_t index) {
       return outputs + ((first + row) * plan.time_count + index) * width;
@@ -105,14 +107,11 @@ struct Linearised final : Adjoint<T> {
     track.begin();
     for (int row = 0; row < own.rows; ++row)
       std::copy_n(&track.start[row * width], width, output(row, 0));
-    auto f = [&](const double* y, double* out) {
-      field.product(y, out, false);
-      for (size_t i = 0; i < source.size(); ++i) out[i] += source[i];
-    };
+    auto f = [&](const double* y, double* out) { field.product(y, out, false); };
 
     for (int64_t index = mesh.starts[tile]; index < mesh.starts[tile + 1]; ++index) {
       const Panel& panel = mesh.panels[index];
-      if (!crew.proceed(panel.start / plan.method.span)) throw Failure{kInterrupted};
+      progress.report(panel.start / plan.method.span);
       const Points points = points_of(index);
       scheme.prepare(plan.length(panel), points.orders);
       track.open(panel.start);
@@ -123,7 +122,8 @@ struct Linearised final : Adjoint<T> {
         for (size_t c = 0; c < n; ++c) absolute[c] = plan.underflow() * track.peak[c];
         const auto [relative, polish] = plan.linear_goals(panel);
         if (!solver.solve({f, track.known.data(), track.states.data(), track.k.data(), track.y(),
-                           track.peak.data(), absolute.data(), relative, polish, zero.data()})) {
+                           track.peak.data(), absolute.data(), relative, polish, zero.data(),
+                           nullptr, source.data()})) {
           throw Failure{solver.saw_finite ? kDiverged : kNotFinite, panel.start};
         }
       } else {
@@ -147,12 +147,14 @@ struct Linearised final : Adjoint<T> {
 
   void backward(Crew& crew, ReverseField& field, int64_t tile, int64_t first, Columns own) const {
     const auto& side = sides[0];
-    AdjointStepper stepper(plan, plan.method, field, first, own);
+    Progress progress(crew);
+    Sparsity sparsity(progress);
+    AdjointStepper stepper(plan, plan.method, field, first, own, sparsity);
     const size_t s = stepper.s, n = stepper.n;
     Vector source(s * n);
     for (int64_t index = mesh.starts[tile + 1] - 1; index >= mesh.starts[tile]; --index) {
       const Panel& panel = mesh.panels[index];
-      if (!crew.proceed(1 - panel.start / plan.method.span)) throw Failure{kInterrupted};
+      progress.report(1 - panel.start / plan.method.span);
       this->gather_outputs(panel, first, own.rows, stepper);
       read(sources, index, own, source.data());
       for (size_t i = 0; i < s * n; ++i) stepper.direct[n + i] += source[i];

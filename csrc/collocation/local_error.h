@@ -53,6 +53,7 @@ class LocalError {
         n_(track_.n),
         defect_(n_),
         absolute_(n_),
+        spread_(n_),
         weight_(n_),
         growth_(n_) {
     nodes_.lagrange(0, at_start_);
@@ -61,7 +62,12 @@ class LocalError {
   // Of the stepper's solved panel.
   double estimate(const Panel& panel, const Singularity& singularity) {
     weigh(panel, singularity);
-    for (size_t c = 0; c < n_; ++c) absolute_[c] = plan_.atol + system_.noise[c];
+    // Shorter steps do little against the rounding of a stiff field, so the check judges that.
+    const Iterate::Spread& spread = stepper_.solver.last().spread;
+    for (size_t c = 0; c < spread.rounding.size(); ++c)
+      spread_[c] =
+          greater(spread_[c], lesser(spread.rounding[c], plan_.check_rtol * spread.size[c]));
+    for (size_t c = 0; c < n_; ++c) absolute_[c] = plan_.atol + system_.noise[c] + spread_[c];
     find_defect(panel);
     return greater(norm(), in_dips());
   }
@@ -204,8 +210,8 @@ class LocalError {
   const Nodes& nodes_;
   const size_t n_;
   double at_start_[kMostStages];
-  Vector defect_, absolute_, weight_, growth_;  // for each column
-  Vector shares_, growths_;                     // for each order
+  Vector defect_, absolute_, spread_, weight_, growth_;  // for each column
+  Vector shares_, growths_;                              // for each order
   Vector offsets_, y_, k_, f_;
 };
 

@@ -15,6 +15,7 @@ class March {
   using FurtherError = std::function<double(const Panel&, const LocalError&)>;
 
   int64_t accepted = 0, rejected = 0;
+  double spread_rounding = 0;  // the largest result of measure_spread_rounding
 
   // Calls accept(panel) on each solved panel that stands.
   March(Stepper& stepper, Accept accept)
@@ -107,6 +108,7 @@ class March {
     stepper_.open(panel);
     allow_for_fronts(stepper_);
     if (stepper_.converges(true)) {
+      see_spread_rounding(panel);
       measure_noise(stepper_, panel, random_);
       return close(panel);
     }
@@ -122,11 +124,19 @@ class March {
     stepper_.open(panel);
     allow_for_fronts(stepper_);
     if (!stepper_.converges()) return kInfinity;
+    see_spread_rounding(panel);
     if ((accepted + rejected) % kStepsBetweenNoise == 1) measure_noise(stepper_, panel, random_);
     const double error = local_error.estimate(panel, singularity);
     if (error > 1 || !plan_.probes_outputs) return error;
     const double at_outputs = local_error.at_outputs(panel);
     return at_outputs > 1 ? at_outputs : error;
+  }
+
+  void see_spread_rounding(const Panel& panel) {
+    allow_for_spread_rounding(stepper_);
+    if (!accepted) return;  // the first attempts may be far longer than any step will be
+    spread_rounding = greater(spread_rounding, measure_spread_rounding(stepper_, random_));
+    if (spread_rounding > 1) fail(kNeedsDouble, panel);
   }
 
   Singularity singularity_at(double t) const {

@@ -46,6 +46,46 @@ inline bool hides_a_small_column(const Stepper& stepper) {
   return hides && system.plan.allows_fronts;
 }
 
+// Near a node of a stiff field, a column feels the rounding of all that diffuses to it. It then
+// counts as large enough for that to be within its tolerance, but no larger than those columns.
+inline void allow_for_spread_rounding(Stepper& stepper) {
+  constexpr double kMargin = 10;  // over what the iteration may leave
+  System& system = stepper.system;
+  const Iterate& last = stepper.solver.last();
+  for (size_t c = 0; c < last.spread.rounding.size(); ++c) {
+    const double needed = kMargin * last.spread.rounding[c] / system.plan.rtol;
+    const double size = lesser(needed, last.spread.size[c]);
+    system.least_size[c] = greater(system.least_size[c], size);
+    stepper.track.scale[c] = greater(stepper.track.scale[c], size);
+  }
+}
+
+// That rounding, relative even to their tolerance; 0 where it cannot matter. It is measured, since
+// many stencils sum exactly.
+inline double measure_spread_rounding(Stepper& stepper, uint32_t& random) {
+  System& system = stepper.system;
+  const Plan& plan = system.plan;
+  const Iterate& last = stepper.solver.last();
+  auto norm = [&](const double* errors) {
+    double largest = 0;
+    for (size_t c = 0; c < last.spread.rounding.size(); ++c) {
+      const double size = greater(stepper.track.scale[c], last.spread.size[c]);
+      const double allowed = plan.check_rtol * size + plan.check_atol + system.noise[c] + kTiny;
+      largest = greater(largest, std::abs(errors[c]) / allowed);
+    }
+    return largest;
+  };
+  if (norm(last.spread.rounding.data()) <= 1) return 0;
+  Vector moved = last.point, effect(moved.size()), norms;
+  for (double& y : moved) y += y * plan.eps * next_random(random);
+  system.evaluate(stepper.points, moved.data(), effect.data());
+  for (size_t i = 0; i < effect.size(); ++i) effect[i] -= last.value[i];
+  stepper.solver.to_sparse_effect(effect);
+  for (int node = 0; node < last.s; ++node) norms.push_back(norm(&effect[node * last.n]));
+  std::sort(norms.begin(), norms.end());
+  return norms[last.s / 2];
+}
+
 // Raises System::noise to what moving f's arguments by a few roundings does to the solved panel.
 inline void measure_noise(Stepper& stepper, const Panel& panel, uint32_t& random) {
   constexpr double kShift = 4;  // roundings
@@ -67,8 +107,8 @@ inline void measure_noise(Stepper& stepper, const Panel& panel, uint32_t& random
   // Both evaluations move y alike, and t in opposite ways. Their mean leaves out what is smooth in
   // t, and the lesser of them what is a jump.
   auto shift = [&] { return kShift * plan.eps * next_random(random); };
-  const Vector& value = stepper.solver.value;
-  Vector moved = stepper.solver.point, shifted[2] = {value, value}, effect(n);
+  const Vector& value = stepper.solver.last().value;
+  Vector moved = stepper.solver.last().point, shifted[2] = {value, value}, effect(n);
   for (double& y : moved) y += y * shift();
   Points points[2] = {stepper.points, stepper.points};
   for (int i = 0; i < stepper.scheme.s; ++i) {

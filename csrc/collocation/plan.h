@@ -115,7 +115,7 @@ struct Plan {
   // A derivative that has decayed by this factor is about to underflow in a float32 f.
   double underflow() const { return eps > 1e-10 ? 1e-20 : 0; }
 
-  StageSolver::Settings settings(bool adjoint) const {
+  IterationSettings settings(bool adjoint) const {
     return {eps, called || steps, called, adjoint, adjoint || steps > 0, may_jump && !adjoint};
   }
 

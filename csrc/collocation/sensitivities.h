@@ -98,10 +98,6 @@ class Tangents {
   }
 
  private:
-  struct Packed {
-    Wide value;
-  };
-
   const double* row(int node, int i) const {
     return &slopes_[(node * width_ + i) * (width_ + directions_)];
   }
@@ -151,7 +147,7 @@ class Tangents {
   const Jacobians jacobians_;
   const double* scales_;
   Vector order_seeds_, absolute_, order_slopes_, slopes_;
-  std::vector<Packed> line_, motion_;
+  Packs line_, motion_;
   Band band_;
 };
 

@@ -72,6 +72,7 @@ struct Solve {
     const Vector start(y0 + offset, y0 + offset + count);
     const Vector slope = dy0 ? Vector(dy0 + offset, dy0 + offset + count) : Vector(count);
     System system(plan, crew, field, first, rows, jitter);
+    system.sparsity.can_widen = std::is_same_v<T, float> && !plan.called && !given.starts;
     Stepper stepper(system, plan.method, start.data(), slope.data(), keeps_slopes);
     std::optional<Check> check;
     if (plan.check) check.emplace(stepper, keeps_slopes);
@@ -103,6 +104,10 @@ struct Solve {
     if (given.starts) {
       const int64_t* range = given.starts + tile;
       march.by_given_steps(given.panels + range[0], range[1] - range[0]);
+      // Halving the steps has not helped, and rounding is the likely cause.
+      constexpr double kSuspect = 0.25;
+      if (states && check && check->error() > 1 && march.spread_rounding > kSuspect)
+        throw Failure{kNeedsDouble, check->held_until};
     } else {
       plan.steps ? march.by_fixed_steps() : march.adaptively();
       if (!plan.steps && hides_a_small_column(stepper)) throw Failure{kHidden};

@@ -13,8 +13,11 @@ class System {
   Crew& crew;
   const int64_t first_row;
   const Columns columns;
-  Vector noise;  // for each column, the error on a panel that rounding in f puts a floor under
+  Vector noise;       // for each column, the error on a panel that rounding in f puts a floor under
+  Vector least_size;  // of each column, for its tolerance; see allow_for_spread_rounding
   int64_t evaluations = 0;
+  Progress progress;
+  Sparsity sparsity;
 
   // With `jitter`, f's arguments and values are moved by up to that share, as other rounding would.
   System(const Plan& plan, Crew& crew, Field& field, int64_t first_row, int rows, double jitter = 0)
@@ -23,6 +26,9 @@ class System {
         first_row(first_row),
         columns{rows, plan.width},
         noise(columns.stride()),
+        least_size(noise.size()),
+        progress(crew),
+        sparsity(progress),
         field_(field),
         factors_(jitter ? kMostStages * noise.size() : 0) {
     // What a float32 f returns loses its digits near the underflow.
@@ -73,7 +79,7 @@ class Stepper {
         scheme(method, system.plan.orders_from(system.first_row), system.columns.count(),
                wants_slopes),
         track(scheme, scheme.order_of),
-        solver(scheme, system.columns, system.plan.settings(false)),
+        solver(scheme, system.columns, system.plan.settings(false), system.sparsity),
         absolute_(track.n),
         sizes_(track.n) {
     std::copy_n(y0, system.columns.count(), track.start.begin());
@@ -89,7 +95,7 @@ class Stepper {
   // Gets ready for a panel, with a guess at K in the track.
   void open(const Panel& panel) {
     const Plan& plan = system.plan;
-    if (!system.crew.proceed(panel.start / plan.method.span)) throw Failure{kInterrupted};
+    system.progress.report(panel.start / plan.method.span);
     points = plan.nodes_of(panel, scheme.method.nodes);
     if (plan.method.variable) {
       plan.mailbox.post(points);

@@ -48,7 +48,7 @@ class Request(enum.IntEnum):
 
 class Outcome(enum.IntEnum):
     DONE, INTERRUPTED, NOT_FINITE, COLLAPSED, STALLED = range(5)
-    DIVERGED, TOO_LARGE, JUMPY, ROUNDED, HIDDEN = range(5, 10)
+    DIVERGED, TOO_LARGE, JUMPY, ROUNDED, HIDDEN, NEEDS_DOUBLE = range(5, 11)
 
 
 def _radau_nodes(stages: int) -> np.ndarray:

@@ -101,8 +101,11 @@ def _way_to_f(
         recorded, value = record(plan, recorder)
         if isinstance(recorded, str):
             refusal = recorded
-        elif not native and recorded.program.loses_to_torch(
-            torch.empty(0, dtype=y0.dtype, device="cpu")
+        elif (
+            not native
+            # A stencil costs little beside the solver, and may have to run in float64.
+            and recorded.program.size.multiplications
+            and recorded.program.loses_to_torch(torch.empty(0, dtype=y0.dtype, device="cpu"))
         ):
             refusal = "it is so large that torch's own kernels are faster"
         else:
@@ -168,6 +171,8 @@ def _solve(
         # solution blow up. And the rounding of float32 can be what stopped it.
         blew_up = error.outcome in (Outcome.COLLAPSED, Outcome.NOT_FINITE)
         wider = side.widened()
+        if error.outcome == Outcome.NEEDS_DOUBLE and wider is not side:
+            return _solve(plan, wider, alpha, order, wanted, report)
         if not plan.check_stages or error.outcome in (Outcome.JUMPY, Outcome.TOO_LARGE):
             raise
         if wider is side and not blew_up:

@@ -243,6 +243,8 @@ class Plan:
             "passed the tolerance. Raise rtol.",
             Outcome.HIDDEN: "a component that starts at zero stays below the rounding of the "
             "others. Pass atol.",
+            Outcome.NEEDS_DOUBLE: "the terms of f cancel so far, as on a very fine grid, that "
+            f"their rounding passes the tolerance. Raise rtol{wider}.",
             Outcome.JUMPY: "f jumps with y so often that the steps have become too short to "
             "finish. If it is noisy (it computes in a narrower dtype, say), raise rtol above the "
             "noise. If it switches, as sign(y) does, smooth it. Or pass h.",

@@ -1,7 +1,7 @@
-// A banded Jacobian of f at each node, and the factors of Newton's matrix I - J W.
+// The whole Jacobian of a narrow f at each node, and the factors of Newton's matrix I - J W.
 #pragma once
 
-#include "collocation/scheme.h"
+#include "collocation/differences.h"
 
 namespace fdefast::collocation {
 
@@ -24,66 +24,66 @@ void factor_newton_matrix(Band& band, int s, int width, int bandwidth, Slope slo
   band.factor();
 }
 
-// Columns that are more than two bandwidths apart are probed together, as are all rows. Whatever
-// couples them lands in the wrong place, so the result may be good for preconditioning only.
-class BandedJacobian {
+// All rows are probed together. Whatever couples them lands in the wrong place, so where they may
+// mix, the result is good for preconditioning only.
+class DenseJacobian {
  public:
-  static constexpr int kBandwidth = 32, kColours = 2 * kBandwidth + 1;
+  static constexpr int kWidest = 65;
 
-  BandedJacobian(Columns columns, int s)
-      : columns_(columns),
-        s_(s),
-        n_(columns.stride()),
-        colours_(lesser(columns.width, kColours)),
-        bandwidth_(columns.width <= kColours ? columns.width - 1 : kBandwidth) {}
+  DenseJacobian(const Iterate& iterate, Differences& differences)
+      : iterate_(iterate),
+        differences_(differences),
+        columns_(iterate.columns),
+        s_(iterate.s),
+        n_(iterate.n) {}
 
-  // difference(shift, out) gives f(Y + shift) - f(Y), for stage arrays; `steps` is per column.
-  template <class F>
-  void probe(const Vector& steps, F difference) {
+  bool is_exact() const { return columns_.rows == 1 || !iterate_.settings.rows_may_mix; }
+
+  // Returns whether the result is of use, and its factors fit in memory.
+  bool probe(const Equations& e) {
     const size_t size = s_ * n_;
-    differences_.resize(colours_ * size);
-    steps_ = steps;
+    responses_.resize(columns_.width * size);
+    steps_ = differences_.steps;
     Vector shift(size);
-    for (int colour = 0; colour < colours_; ++colour) {
-      for (size_t k = 0; k < size; ++k) {
-        const int c = k % n_;
-        shift[k] = c < columns_.count() && c % columns_.width % colours_ == colour ? steps[c] : 0;
+    for (int j = 0; j < columns_.width; ++j) {
+      std::fill(shift.begin(), shift.end(), 0);
+      for (int node = 0; node < s_; ++node) {
+        for (int c = j; c < columns_.count(); c += columns_.width) shift[node * n_ + c] = steps_[c];
       }
-      difference(shift.data(), &differences_[colour * size]);
+      differences_.product(e, shift.data(), &responses_[j * size]);
     }
-    used_bandwidth_ = 0;
+    bandwidth_ = 0, nonzeros_ = 0;
     each_entry([&](int node, int first, int i, int j) {
       if (slope(node, first, i, j) != 0)
-        used_bandwidth_ = greater(used_bandwidth_, std::abs(i - j));
+        bandwidth_ = greater(bandwidth_, std::abs(i - j)), ++nonzeros_;
     });
-  }
+    if (is_exact()) return true;
 
-  // Whether it explains most of the response to a rough disturbance, and its factors fit in memory.
-  template <class F>
-  bool is_useful(F difference) const {
-    Vector shift(s_ * n_), miss(s_ * n_);
-    uint32_t random = 1;
-    for (size_t k = 0; k < shift.size(); ++k) {
-      if (int(k % n_) < columns_.count()) shift[k] = steps_[k % n_] * next_random(random);
-    }
-    difference(shift.data(), miss.data());
-    const Vector response = miss;
+    shift = differences_.random_shift();
+    Vector response(size), explained(size);
+    differences_.product(e, shift.data(), response.data());
     each_entry([&](int node, int first, int i, int j) {
-      miss[node * n_ + first + i] -= slope(node, first, i, j) * shift[node * n_ + first + j];
+      explained[node * n_ + first + i] += slope(node, first, i, j) * shift[node * n_ + first + j];
     });
-    size_t wrong = 0;
-    for (size_t k = 0; k < miss.size(); ++k)
-      wrong += std::abs(miss[k]) > 0.3 * std::abs(response[k]);
-    const int64_t numbers = Band::numbers(s_ * columns_.width, s_ * (used_bandwidth_ + 1));
-    return wrong < 0.4 * s_ * columns_.count() && numbers * columns_.rows < (1 << 27);
+    const int64_t numbers = Band::numbers(s_ * columns_.width, s_ * (bandwidth_ + 1));
+    return differences_.is_mostly_explained(response, explained) &&
+           numbers * columns_.rows < kMostFactorEntries;
   }
 
-  void factor(const StageMatrix& weights, bool transposed) {
+  // Whether the band is wide and mostly empty, as that of a small ring or plate is.
+  bool is_wasteful() const {
+    return s_ * (bandwidth_ + 1) > 2 * kSmallSystem && 3 * nonzeros_ < responses_.size();
+  }
+
+  void factor() {
+    const StageMatrix& weights = iterate_.scheme.weights;
+    const bool transposed = iterate_.settings.adjoint;
     factors_.resize(columns_.rows);
     for (int row = 0; row < columns_.rows; ++row) {
+      if (s_ * columns_.width > kSmallSystem) iterate_.progress.poll();
       const int first = row * columns_.width;
       factor_newton_matrix(
-          factors_[row], s_, columns_.width, used_bandwidth_,
+          factors_[row], s_, columns_.width, bandwidth_,
           [&](int node, int i, int j) { return slope(node, first, i, j); },
           [&](int node, int other, int j) {
             return transposed ? weights.at(other, node, first + j)
@@ -115,7 +115,7 @@ class BandedJacobian {
 
  private:
   double slope(int node, int first, int i, int j) const {
-    return differences_[(j % colours_ * s_ + node) * n_ + first + i] / steps_[first + j];
+    return responses_[(j * s_ + node) * n_ + first + i] / steps_[first + j];
   }
 
   template <class F>
@@ -124,20 +124,20 @@ class BandedJacobian {
     for (int node = 0; node < s_; ++node) {
       for (int first = 0; first < columns_.count(); first += width) {
         for (int i = 0; i < width; ++i) {
-          for (int j = greater(0, i - bandwidth_); j <= lesser(width - 1, i + bandwidth_); ++j) {
-            body(node, first, i, j);
-          }
+          for (int j = 0; j < width; ++j) body(node, first, i, j);
         }
       }
     }
   }
 
+  const Iterate& iterate_;
+  Differences& differences_;
   const Columns columns_;
   const int s_;
   const size_t n_;
-  const int colours_, bandwidth_;
-  int used_bandwidth_ = 0;
-  Vector differences_;  // [colour] stage arrays
+  int bandwidth_ = 0;
+  size_t nonzeros_ = 0;
+  Vector responses_;  // [component] stage arrays
   Vector steps_, line_;
   std::vector<Band> factors_;
 };
