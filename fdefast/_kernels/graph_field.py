@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import native
+from . import native, tiling
 from .graph import Edges
 from .phases import Array, Phase, PhasedProgram, Port, Transfer
 from .program import Wanted, numbers_as_tensor
@@ -38,7 +38,8 @@ class GraphProgram:
         self._compressed: dict[tuple[Any, ...], _Compressed] = {}
 
     def loses_to_torch(self, like: Tensor) -> bool:
-        return False
+        where, size = native.processor(native.CPU), self.phased.size
+        return tiling.torch_is_faster_on_graph(size, self.counts[0], where, like.itemsize)
 
     def reverse_reads_state(self, wanted: Wanted, dtype: torch.dtype) -> bool:
         return "state" in self.phased.schedule(wanted, dtype).arrays

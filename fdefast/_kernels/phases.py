@@ -106,6 +106,7 @@ class PhasedProgram:
     ) -> None:
         self.graph, self.axis, self.sizes, self.per_row = graph, axis, sizes, per_row
         self.offsets = np.cumsum([0, *sizes]).tolist()
+        self.size = tiling.measure(graph)
         # By its place, the index of each tensor that has rows.
         self.tensor_at = {self.offsets[k]: k for k, own in enumerate(per_row) if own}
         self._schedules: dict[tuple[Wanted | None, int], Schedule] = {}

@@ -143,3 +143,12 @@ def torch_is_faster(size: Size, tiling: Tiling, processor: Processor, item_bytes
         ours = rounds * _cpu_cycles(size, tiling.tile, tiling.lanes, item_bytes)
         theirs = 30e3 + 5e3 * size.instructions + ours * tiling.tasks / processor.workers
     return theirs < ours
+
+
+def torch_is_faster_on_graph(size: Size, nodes: int, processor: Processor, item_bytes: int) -> bool:
+    """So it is where wide layers work on too few nodes to give every thread a tile."""
+    lanes = processor.vector_bytes // item_bytes
+    tasks = min(_ceil_div(nodes, 2 * lanes), processor.workers)
+    tiling = Tiling(False, nodes, 2 * lanes, tasks, 1, 0, lanes, 1)
+    products = size._replace(slots=0, state_width=0)
+    return torch_is_faster(products, tiling, processor, item_bytes) and tasks < processor.workers
