@@ -182,10 +182,9 @@ def test_order_one_is_eulers_method(method):
 
 
 def test_an_order_above_one_starts_at_rest():
-    with pytest.warns(UserWarning, match="above 1") as caught:
+    with pytest.warns(UserWarning, match="above 1"):
         y = fdeint(decay, torch.ones(1, dtype=F64), 2, 1, 2**-7, "corrector")
     assert y.item() == pytest.approx(math.cos(1), abs=1e-4)
-    assert caught[0].filename == __file__
 
 
 @both

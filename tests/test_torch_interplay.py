@@ -6,9 +6,11 @@ import mpmath
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fdefast
 from fdefast import sampled, spectral
+from fdefast._kernels.program import Program
 
 T = torch.linspace(0.1, 1, 5, dtype=torch.float64)
 compiled = functools.partial(torch.compile, backend="aot_eager")
@@ -125,3 +127,18 @@ def test_training_a_strided_parameter_leaves_its_neighbours_alone(strategy):
         fdefast.train(model, t, y, 8, 0.05, strategy, progress=False)
     torch.testing.assert_close(models[1].state_dict(), models[0].state_dict())
     assert table[:, 1].tolist() == [7, 8]
+
+
+@pytest.mark.parametrize("reason", ["no translation", "too large"])
+def test_a_called_f_is_replayed_alike_under_checkpoint(reason, monkeypatch):
+    """The first solve of a new f tells the recorder more than the replay may use."""
+    monkeypatch.setattr(Program, "loses_to_torch", lambda *_: True)
+    bend = torch.erfinv if reason == "no translation" else torch.tanh
+
+    def loss(y0):
+        return fdefast.solve(lambda t, y: -bend(y / 9), [0, 1], y0, 0.7, 0.25).square().sum()
+
+    y0 = torch.ones(3, 2, requires_grad=True)
+    (replayed,) = torch.autograd.grad(checkpoint(loss, y0, use_reentrant=False), y0)
+    assert not fdefast.last_path().compiled
+    torch.testing.assert_close(replayed, torch.autograd.grad(loss(y0), y0)[0])

@@ -18,6 +18,7 @@ from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
 from .._kernels.graph_field import GraphProgram
 from .._kernels.tracking import kept_in_memory
+from .._torch_internals import has_saved_tensor_hooks
 from .dtypes import are_exact
 from .graph_replay import translate_on_graph
 from .python_state import PythonState, code_of
@@ -56,6 +57,9 @@ class _Witness(NamedTuple):
 _last = threading.local()
 # By code and signature, those that passed the search for Python state, and whether they count.
 _searched: dict[tuple[object, Signature], bool] = {}
+# Likewise, why some have no translation. Their second call is still made, so that every solve
+# rounds alike, but it is not traced.
+_untranslatable: dict[tuple[object, Signature], str] = {}
 _MOST_SEARCHED = 1024
 
 
@@ -84,7 +88,11 @@ class Recorder:
             if trace.lowered or ((witness := getattr(_last, "witness", None)) and witness.counts):
                 self._arguments = [x.detach() for x in arguments]
             return self._traced(trace, f, arguments)
-        trace, key = WaryTrace(arguments), (self._code, self._signature)
+        key = (self._code, self._signature)
+        if reason := _untranslatable.get(key):
+            self.refusal = reason
+            return f(*arguments)
+        trace = WaryTrace(arguments)
         if isinstance(f, _SCRIPTS):  # it may have returned y itself, so far
             trace.refusal = _CHANGES
         counts = _searched.get(key)
@@ -128,6 +136,8 @@ class Recorder:
             return False
         ((trace, _),) = self._traces
         witness, _last.witness = getattr(_last, "witness", None), None
+        if has_saved_tensor_hooks():  # `checkpoint` needs its replay to record as many calls
+            witness = None
         if witness and witness.code == self._code and witness.agrees(trace, self._signature):
             self._witness, self._needs_confirming = witness, witness.counts
             return False
@@ -154,6 +164,9 @@ class Recorder:
             translator = translate_on_graph if edges else translate
             translation = translator(self._signature, len(trace.numbers), second.aliases)
             if isinstance(translation, str):
+                if len(_untranslatable) >= _MOST_SEARCHED:
+                    _untranslatable.clear()
+                _untranslatable[self._code, self._signature] = translation
                 return translation
             captured = [weakref.ref(tensor) for tensor in trace.captured.values()]
             self._witness = _Witness(
