@@ -38,7 +38,7 @@ class Planes {
   }
 
  private:
-  static constexpr int kLine = 128 / sizeof(T), kAhead = kLine;
+  static constexpr int kLine = 128 / sizeof(T), kAhead = 2 * kLine;
 
   T* own_;
   int64_t stride_;
@@ -139,9 +139,9 @@ class TableauScheme {
     const int phase = (row.n - first) * table_.template per_step<Stages>() + row.stage;
     if (phase == 0) begin_block(*this, row.index, lesser(first, table_.values));
     const T* weights = table_.weights + table_.offsets[row.index];
-    V y = planes_.get(kFar + phase);
+    V y = planes_.stream(kFar + phase);
     for (int64_t n = first; n < lesser(row.n + 1, table_.values); ++n) {
-      y += weights[n] * planes_.get(first_value_ + n);
+      y += weights[n] * planes_.stream(first_value_ + n);
     }
     if (row.index >= table_.stages * table_.steps) return y;
     if (Stages == 2 && row.stage > 0) y += table_.factor(row.index, Table::kOfNewest) * f;
@@ -226,9 +226,9 @@ class TableauAdjoint {
     const int64_t last = lesser(first + kTableauBlock, table_.values) - 1;
     const int64_t top = last * table_.stages;
     if (row.n == last) begin_block(*this, first, top + 1);
-    V sum = planes_.get(table_.rows + row.n - first);
+    V sum = planes_.stream(table_.rows + row.n - first);
     for (int64_t r = top; r >= row.index; --r) {
-      sum += table_.weights[table_.offsets[r] + row.n] * planes_.get(r);
+      sum += table_.weights[table_.offsets[r] + row.n] * planes_.stream(r);
     }
     return row.n == 0 ? sum + total_by(Table::kOfFirst) : sum;
   }

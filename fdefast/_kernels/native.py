@@ -97,7 +97,7 @@ def _backend(name: str) -> Any:
         _address(_FOLDER / f"backend_{name}.so", "fdefast_find_kernel"),
         _address(Path(EXTENSION_FILE), "torch_parallel_for"),
         _DTYPES,
-        lambda count, dtype, device: torch.empty(count, dtype=dtype, device=device),
+        lambda count, dtype, device: _in_huge_pages(torch.empty(count, dtype=dtype, device=device)),
     )
 
 
@@ -127,8 +127,11 @@ def processor(device: torch.device) -> Processor:
 
 def empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     """Like `like.new_empty`, for a large array that is about to be filled."""
-    tensor = like.new_empty(shape)
-    if tensor.is_cpu and tensor.nbytes >= 4 << 20:
+    return _in_huge_pages(like.new_empty(shape))
+
+
+def _in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.nbytes >= 4 << 20 and tensor.is_cpu:
         bindings.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 

@@ -50,4 +50,4 @@ MOST_SHARED_SCHEDULES = 12
 # Of the explicit methods. From this many numbers on, a state's traffic through memory costs more
 # than Python does, and a few steps are summed directly.
 LARGE_STATE = 4096
-MOST_DIRECT_STEPS = 128  # beyond which the modes are cheaper
+MOST_DIRECT_STEPS = 96  # beyond which the modes are cheaper
