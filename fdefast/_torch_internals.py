@@ -42,6 +42,18 @@ def is_third_party_operator(module: str) -> bool:
     return module.startswith("torch._ops.") and module != "torch._ops.aten"
 
 
+# Modules
+
+
+def shallow_copy_of_module(module: Any, of_child: Callable[[Any], Any]) -> Any:
+    """One with the same tensors and hooks, but with attributes of its own."""
+    copy = object.__new__(type(module))
+    children = {name: x if x is None else of_child(x) for name, x in module._modules.items()}
+    own = {"_parameters": dict(module._parameters), "_buffers": dict(module._buffers)}
+    vars(copy).update(vars(module), _modules=children, **own)
+    return copy
+
+
 # Autograd
 
 backward_pass_id = torch._C._current_graph_task_id
@@ -70,9 +82,9 @@ def makes_sparse_from_values(node: torch.autograd.graph.Node) -> bool:
     return node.name().startswith(("SparseCooTensorWithDimsAndTensors", "SparseCompressedTensor"))
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether `checkpoint` or the like sees what autograd saves."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def saved_tensor_hooks() -> object:
+    """Those by which `checkpoint` or the like sees what autograd saves, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

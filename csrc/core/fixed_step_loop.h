@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/gauge.h"
+#include "core/hat_gates.h"
 #include "core/history.h"
 #include "core/tiled_program.h"
 
@@ -99,13 +100,19 @@ struct FixedStepSolve : FixedStepLoop<T, Method> {
   const T *y0, *drift;
   T* states;  // (batch, outputs, width)
   T* growth;  // (kGrowthRows, batch, width)
+  int gate_count;
+  const int64_t* gates;  // where each starts in the saved registers, and its size
 
   explicit FixedStepSolve(Call& call)
       : Loop(call),
         y0(call.array<T>("y0", batch * width)),
         drift(call.optional<T>("drift", batch * width)),
         states(call.array<T>("states", batch * method.outputs * width)),
-        growth(call.output<T>("growth", kGrowthRows * batch * width)) {
+        growth(call.output<T>("growth", kGrowthRows * batch * width)),
+        gate_count(Method::kIsTableau ? call.integer("gate_count") : 0),
+        gates(call.array<int64_t>("gates", 2 * gate_count)) {
+    require(!gate_count || (this->tape && evaluations == method.steps + 1),
+            "gates need every node");
     this->scheme_memory = this->arena.take(method.forward_bytes(columns));
   }
 
@@ -153,6 +160,16 @@ struct FixedStepSolve : FixedStepLoop<T, Method> {
       if (slot < 0) continue;
       tile.write(team, states + slot * width, stride, state, width);
       tile.expect(states + (slot + 1) * width, stride, width);
+    }
+    if constexpr (Method::kIsTableau) {
+      if (gate_count) team.sync();
+      for (int gate = 0; gate < gate_count; ++gate) {
+        const int size = gates[2 * gate + 1];
+        team.each<T>(size, [&](int i) {
+          margins_to_hat_gates(tape + gates[2 * gate] + i, size - i, saved_count, method.times,
+                               method.steps);
+        });
+      }
     }
     for (int which = 0; which < kGrowthRows; ++which) {
       this->write_plane(team, tile, growth, which, [&](int i) { return scheme(i).growth(which); });

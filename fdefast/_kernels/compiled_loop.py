@@ -11,7 +11,7 @@ from .cotangents import Gradients, for_each_cotangent
 from .native import empty, launch
 from .program import Program, Wanted
 from .replay import Sources, replayable
-from .scheme import Scheme, are_by_evaluation, initial_gradients
+from .scheme import Scheme, are_by_evaluation, initial_gradients, on_device
 from .tableau import Tableau
 from .tangent_system import tangent_product
 from .torch_graph import TorchGraph
@@ -39,12 +39,18 @@ class _Solve(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         recorded, scheme, grad_enabled, progress = settings
         needed = ctx.needs_input_grad
-        wanted = Wanted(needed[3], needed[4], needed[5:]) if grad_enabled and any(needed) else None
-        ctx.executable = recorded.program.executable(y0, wanted, scheme.evaluations)
+        wanted, gated = None, scheme.has_gates
+        if grad_enabled and any(needed):
+            wanted = Wanted(needed[3], needed[4], needed[5:], gated)
+        # Gates need their margins on the tape, however long that is.
+        ctx.executable = recorded.program.executable(y0, wanted, 0 if gated else scheme.evaluations)
         pool = ctx.executable.pool(tensors, recorded.numbers, y0)
         ctx.scheme, ctx.shared = scheme, scheme.arguments(y0)
         ctx.shared["input_rows"] = 0 if inputs is None else len(inputs)
         ctx.shared["inputs_by_evaluation"] = are_by_evaluation(inputs, scheme)
+        if wanted and gated:
+            gates = ctx.executable.backward.gates
+            ctx.shared.update(gates=on_device(gates.ravel(), y0.device), gate_count=len(gates))
 
         batch, *shape = ctx.shape = y0.shape
         states = empty((batch, scheme.outputs, *shape), y0)

@@ -20,20 +20,25 @@ class Common(NamedTuple):
     shape: torch.Size
     y0: torch.Tensor | None  # where a tableau needs its gradient
 
+    @staticmethod
+    def of(scheme: Scheme, y0: torch.Tensor) -> "Common":
+        arguments = native.fixed(scheme.arguments(y0))
+        arguments["columns"] = y0.numel()
+        learns_table = scheme.coefficients.requires_grad and isinstance(scheme, Tableau)
+        start = y0.detach().clone() if learns_table else None
+        return Common(scheme, arguments, y0.dtype, y0.device, y0.shape, start)
+
 
 class Forward:
     """`advance` takes each evaluation in turn, and then `finish` gives the result."""
 
     def __init__(self, scheme: Scheme, y0: torch.Tensor, drift: torch.Tensor | None) -> None:
-        y0, arguments = y0.detach(), native.fixed(scheme.arguments(y0))
-        arguments["columns"] = y0.numel()
-        learns_table = scheme.coefficients.requires_grad and isinstance(scheme, Tableau)
-        start = y0.clone() if learns_table else None
-        self.common = Common(scheme, arguments, y0.dtype, y0.device, y0.shape, start)
+        self.common, y0 = Common.of(scheme, y0), y0.detach()
         self.states = native.empty((scheme.outputs, *y0.shape), y0)
         self.states[0] = y0
         own = {"states": self.states, "y0": y0, "drift": drift}
-        self._arguments, self._kernel = arguments | native.fixed(own), scheme.kernel + "_step"
+        self._arguments = self.common.arguments | native.fixed(own)
+        self._kernel = scheme.kernel + "_step"
 
     def advance(self, row: int, f: torch.Tensor | None, point: torch.Tensor | None) -> None:
         """Writes the point at which to evaluate f next. It may be `f` itself."""

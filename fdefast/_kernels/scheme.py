@@ -45,6 +45,7 @@ class Scheme(abc.ABC):
     evaluations: int
     rows: int
     outputs: int
+    has_gates = False
 
     def _schedule(self, slots: np.ndarray | None, device: torch.device) -> dict[str, Any]:
         return {

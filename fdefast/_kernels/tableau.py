@@ -73,6 +73,18 @@ class Tableau(Scheme):
         other.coefficients, other._arguments = coefficients, {}
         return other
 
+    def as_leaf(self) -> "Tableau":
+        """The same, with coefficients of its own that need a gradient."""
+        other = copy.copy(self)
+        other.coefficients = self.coefficients.detach().requires_grad_()
+        return other
+
+    def with_gates(self) -> "Tableau":
+        """The same for a compiled f whose kinks are to have gates; see csrc/core/hat_gates.h."""
+        other = copy.copy(self)
+        other.has_gates = True
+        return other
+
     def time(self, node: int) -> float:
         return self.nodes.item(node)
 
@@ -100,6 +112,7 @@ class Tableau(Scheme):
                 "offsets": on_device(self.offsets, device),
                 "times": on_device(self.nodes, device),
                 "is_gauged": self.is_gauged,
+                "gate_count": 0,
             }
         keep_if_captured(y0, self._arguments[key])
         return dict(self._arguments[key])

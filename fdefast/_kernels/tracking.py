@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._torch_internals import has_saved_tensor_hooks, is_transformed
+from .._torch_internals import is_transformed, saved_tensor_hooks
 
 
 def is_tracked(*tensors: torch.Tensor) -> bool:
@@ -21,6 +21,6 @@ def kept_in_memory() -> contextlib.AbstractContextManager[Any]:
 
     It would solve again for each pass over them, and need every replay to call f as often.
     """
-    if not has_saved_tensor_hooks():
+    if not saved_tensor_hooks():
         return _NOTHING
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)

@@ -21,7 +21,7 @@ class Kind(enum.Enum):
 _QUERIES = frozenset(
     {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__"}
     | {"dtype", "device", "layout", "is_cuda", "is_cpu", "is_sparse", "is_nested", "requires_grad"}
-    | {"is_floating_point", "is_complex", "is_contiguous", "element_size", "get_device"}
+    | {"is_floating_point", "is_complex", "is_contiguous", "element_size", "get_device", "_is_view"}
 )
 _LIKE = frozenset(
     {"to", "type_as", "expand_as", "view_as", "reshape_as", "new_tensor", "new_ones", "new_full"}

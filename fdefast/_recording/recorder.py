@@ -31,7 +31,7 @@ _CHANGES = (
     "(TorchScript, torch.compile, torch.func, or torch.Tensor(...) in place of torch.tensor(...))"
 )
 _ROUNDS = "it computes in integers or in float32, and could not be rounded as torch would round it"
-_ON_A_GRAPH = "it works on a graph, which only the explicit methods compile"
+ON_A_GRAPH = "it works on a graph, which only the explicit methods compile"
 _NEEDS_AUTOCAST = "autocast is on, and it does not work alike without it"
 _SCRIPTS = (torch.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
 
@@ -155,7 +155,7 @@ class Recorder:
             return self.refusal
         (trace, signature), edges = self._traces[0], self._edges
         if edges and not takes_graphs:
-            return _ON_A_GRAPH
+            return ON_A_GRAPH
         if self._witness is None:
             second, again = self._traces[1]
             unchanged = all(_equal(*pair) for pair in self._arrays)

@@ -223,6 +223,10 @@ class Graphs:
         self._waiting: dict[int, Totals] = {}  # for each backward pass, what is to be delivered
         self._knows_edges = len(sides) > 1
 
+    def deliver_through(self, other: "Graphs") -> None:
+        """For calls made in a backward pass, which only the calls of `other` are part of."""
+        self.edges, self._outer, self._waiting = other.edges, other._outer, other._waiting
+
     def find_edges(self) -> None:
         """Without a check, only second derivatives need them."""
         if not self._knows_edges:

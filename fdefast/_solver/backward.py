@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 
 import torch
@@ -16,8 +15,6 @@ from .curvature import CollocationCurvature, of_sources
 from .launcher import Gradients, Launcher
 from .refinement import checked_gradients
 from .right_side import Solution
-
-_LOOSEST = 1e-2  # that share, for states that are all but zero
 
 
 def attach_gradients(
@@ -50,12 +47,8 @@ def _refuse_moving_jumps(launcher: Launcher, solution: Solution) -> None:
 
 def _tolerance(launcher: Launcher, solution: Solution) -> float:
     """The share of its largest entry by which a gradient may be off."""
-    plan = launcher.plan
-    rtol = plan.rtol
-    if plan.atol:  # it counts by its share of the largest state
-        largest = solution.arrays["tape"].abs().max().item()
-        rtol += plan.atol / max(largest, plan.atol / _LOOSEST)
-    return max(10 * rtol, math.sqrt(rtol) / 10 * launcher.side.traits.has_kinks)
+    tape, has_kinks = solution.arrays["tape"], launcher.side.traits.has_kinks
+    return launcher.plan.gradient_share(lambda: tape.abs().max().item(), has_kinks)
 
 
 def _gradients(launcher: Launcher, first: Solution, cotangent: torch.Tensor) -> Gradients:
@@ -74,12 +67,23 @@ def _retreat(
     kept: Sequence[torch.Tensor],
     node: Node,
 ) -> Sequence[torch.Tensor | None]:
-    """The gradients of the sources. Those of what a called function captures may go by hooks."""
     first = dataclasses.replace(bare, arrays=dict(zip(names, kept, strict=True)))
+    if torch.is_grad_enabled():
+        refuse_changed_sources(node, sources)
+    return source_gradients(launcher, first, graphs, sources, cotangent)
+
+
+def source_gradients(
+    launcher: Launcher,
+    first: Solution,
+    graphs: list[Graphs],
+    sources: list[torch.Tensor | None],
+    cotangent: torch.Tensor,
+) -> Sequence[torch.Tensor | None]:
+    """Then come those of the graphs. Those of what a called function captures may go by hooks."""
     if launcher.plan.check_stages:
         _refuse_moving_jumps(launcher, first)
     if torch.is_grad_enabled():
-        refuse_changed_sources(node, sources)
         return _differentiable_gradients(launcher, first, graphs, sources, cotangent)
     cotangents, results, delivered = split(cotangent), [], []
     for member in cotangents.members:

@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._kernels.collocation import gates
+from .._torch_internals import saved_tensor_hooks
 
 _RELUS = {torch.relu, torch.Tensor.relu, functional.relu, functional.leaky_relu}
 _IN_PLACE = {torch.relu_, torch.Tensor.relu_}
@@ -27,6 +28,7 @@ class Gating(TorchFunctionMode):
 
     def call(self, f: Callable[..., Any], arguments: list[torch.Tensor]) -> Any:
         self._calls.append([])
+        self._hooks = saved_tensor_hooks()
         with self:
             return f(*arguments)
 
@@ -35,6 +37,8 @@ class Gating(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not (func in _RELUS or func in _IN_PLACE) or not args or not args[0].requires_grad:
+            return func(*args, **kwargs)
+        if saved_tensor_hooks() != self._hooks:  # a checkpoint would repeat it without its gate
             return func(*args, **kwargs)
         x, leak = args[0], kwargs.get("negative_slope", 0.0)
         margin = x.detach().clone()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ IMPLICIT_STAGES = {"trapezoid": 2, "l1": 1}
 _STAGES = ((1e-5, 6, 4), (1e-9, 8, 6), (0, 12, 11))
 _WIDEST_UNSEEN_PULSE = 1 / 20  # of the span
 _MOST_PANELS = 10_000_000
+_LOOSEST = 1e-2  # the share that atol counts as, for states that are all but zero
 
 
 class Control(NamedTuple):
@@ -184,6 +186,13 @@ class Plan:
         share = checks.value_share if is_smooth else checks.rough_share
         whole = {"check_rtol": share * max(self.rtol, 1e-13), "check_atol": share * self.atol}
         return {"eps": eps, "rtol": rtol, "atol": atol, "polish": polish, "digits": digits} | whole
+
+    def gradient_share(self, largest_state: Callable[[], float], has_kinks: bool) -> float:
+        """The share of its largest entry by which a gradient may be off."""
+        rtol = self.rtol
+        if self.atol:  # it counts by its share of the largest state
+            rtol += self.atol / max(largest_state(), self.atol / _LOOSEST)
+        return max(10 * rtol, math.sqrt(rtol) / 10 * has_kinks)
 
     def stops(self, dtype: torch.dtype, *further: Times) -> dict[str, Any]:
         """Where steps must end, for an f that gets its times in that dtype."""

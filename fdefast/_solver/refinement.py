@@ -12,6 +12,7 @@ import torch
 
 from .._kernels.collocation import Onset, Outcome, Panel, Report
 from .errors import SolverError
+from .floors import JITTER, NETWORK, SHAPELESS, with_random_signs
 from .launcher import Gradients, Launcher
 from .plan import or_wider
 from .problem import Times
@@ -23,11 +24,8 @@ _FEW_STEPS = {False: 200_000, True: 5_000}  # by whether f is called
 _TIGHTENING = 0.003  # in each round, of the errors that shorter steps do not lessen
 _PATIENCE = 2  # rounds without progress, after which rounding is suspected
 _MOST_SETBACKS = 6  # and after which a gradient is given up; an oscillation may take a few
-_NETWORK = 64  # learnt numbers in f, from which on it is taken to be in training
 _EXPLAINED = 0.25  # the share of an error that its panels must explain, to be cut alone
-_SHAPELESS = 0.01  # a relative error of a gradient that is large enough to be rounding alone
 _FEWEST_ROUNDINGS = 1000  # of time, across a front whose slope is still to be trusted
-_JITTER = 4  # roundings
 _ABOVE_NOISE = 4  # a difference of this many times the jitter's effect is rounding too
 
 
@@ -114,7 +112,7 @@ def checked_gradients(
     plan, side, checks = launcher.plan, launcher.side, launcher.plan.tuning.checks
     resolved = _with_fronts_resolved(launcher, first)
     gradients = launcher.gradients(resolved, cotangent, side.probes_integrand)
-    is_network = sum([block.values.shape[1] for block in gradients.of_f]) >= _NETWORK
+    is_network = sum([block.values.shape[1] for block in gradients.of_f]) >= NETWORK
     share *= checks.network_share if is_network else checks.gradient_share
     if not gradients.blocks or _errors(gradients, share, 0.0).worst <= 1:
         return gradients
@@ -127,7 +125,7 @@ def checked_gradients(
         stagnates = errors.worst > max(1, before / 2)
         setbacks += stagnates
         # A gradient that is zero but for rounding differs from its check by its own size.
-        if (stagnates and setbacks >= _PATIENCE) or errors.whole * share > _SHAPELESS:
+        if (stagnates and setbacks >= _PATIENCE) or errors.whole * share > SHAPELESS:
             noise = _noise(launcher, first, gradients, cotangent, share)
             errors = _errors(gradients, share, np.maximum(floor, noise))
             # On the first, long steps the noise may be more than need be, so refine once.
@@ -238,13 +236,7 @@ def _largest_entries(blocks: list[Block], rows: list[Times]) -> Times:
 
 
 def _random_sizes(launcher: Launcher, solution: Solution, cotangent: torch.Tensor) -> Times:
-    """For each tensor, the size of its gradient if each output's term had a random sign.
-
-    Training drives gradients far below that. Their error from the residuals' own error is then
-    larger than any that a refinement would remove, and that would cost ten times the solve.
-    """
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), cotangent.shape)
-    blocks = launcher.gradients(solution, cotangent * torch.from_numpy(signs), False).blocks
+    blocks = launcher.gradients(solution, with_random_signs(cotangent), False).blocks
     return _largest_entries(blocks, [block.values[0] for block in blocks])
 
 
@@ -252,7 +244,7 @@ def _noise(
     launcher: Launcher, first: Solution, gradients: Gradients, cotangent: torch.Tensor, share: float
 ) -> Times | float:
     """For each tensor, what rounding does to its gradient: the effect of other roundings."""
-    solution, jitter = gradients.solution, _JITTER * launcher.side.eps
+    solution, jitter = gradients.solution, JITTER * launcher.side.eps
     again = _solve_again(launcher, first, solution.mesh, solution.tightening, jitter)
     states, moved = solution.arrays["tape"], again.arrays["tape"]
     # On an unstable equilibrium the jitter leads to another solution, which says nothing of this.

@@ -24,9 +24,9 @@ from .._recording import Recorder
 from .._switches import find_switches, traits
 from . import stops
 from .called import Caller
-from .collocation import record
 from .plan import Plan, make_control
 from .problem import make_problem
+from .way import record
 
 Array = NDArray[np.float64]
 MakeF = Callable[[torch.Tensor], Callable[..., torch.Tensor]]

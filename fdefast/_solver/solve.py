@@ -7,6 +7,7 @@ import torch
 
 from .._arguments import cast, positive_number
 from .._torch_internals import outside_torch_compile
+from .adaptive import states_to_tolerance
 from .collocation import states_by_collocation
 from .fixed_step import STAGES, states_on_grid
 from .grid import kept_points, make_steps, states_at_times
@@ -108,7 +109,7 @@ def solve(
         states = states_by_collocation(problem, order, steps, native, progress)
     else:
         wanted = make_control(problem, **control, is_checked=method == "adaptive")
-        states = states_by_collocation(problem, order, wanted, native, progress)
+        states = states_to_tolerance(problem, order, wanted, native, progress)
     if problem.places is not None:
         states = at_places(states, problem.places)
     states = cast(states, problem.dtype)

@@ -36,9 +36,28 @@ class Checks(NamedTuple):
     graded_pieces: int = 10  # and a step that starts at a singularity, each half the next
 
 
+class Adams(NamedTuple):
+    """Of the explicit first attempt."""
+
+    least_called: int = 256  # numbers in the state, from which it is made on the CPU
+    least_compiled: int = 2048  # the same for a compiled f, on which collocation loses less
+    least_watched: int = 16384  # and for one that would have to be called to watch its fronts
+    first_evaluations: int = 24  # in the coarsest solve
+    first_ratio: float = 1.7  # of the steps of the second solve to those of the first
+    least_ratio: float = 1.5  # and of later ones
+    most_ratio: float = 3.0
+    resolved: float = 0.03  # of its peak: a number that differs by more may be unstable
+    gradient_start: float = 4.0  # times the difference that values may have, to try the gradients
+    scalar_share: float = 0.25  # for a gradient of few entries, which may agree by chance
+    target: float = 0.7  # the share of the allowed difference that the next solves aim at
+    most_steps: int = 1024  # beyond which collocation is cheaper
+    most_compiled_steps: int = 256  # the same for a compiled f on the CPU
+
+
 class Tuning(NamedTuple):
     steps: Steps = Steps()
     checks: Checks = Checks()
+    adams: Adams = Adams()
 
 
 TUNING = Tuning()  # read at each solve, so that the benchmark can replace it

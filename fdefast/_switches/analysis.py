@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     has_narrow_features: bool  # in the state: it is more than a polynomial or a standard network
     has_fronts: bool  # whose slope the gradient needs: see fronts.py
     time_places: Indices  # in the pool: those that find_switches reads
+    is_only_opaque: bool = False  # part of it is unseen, but nothing seen jumps or reads a value
 
 
 class Analysis:

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,14 @@ from .._recording.kinds import Kind
 from .._recording.trace import tensors_in
 from .._torch_internals import is_inside_torch_func
 from .evaluation import Flags, Floats, as_floats
-from .fronts import Front, on_ramp, skipped
+from .fronts import Front, on_ramp, skipped, straddle
 from .peaks import FRONTS
 from .watch import describe
 
 PRODUCTS = frozenset(
     {"matmul", "rmatmul", "mm", "bmm", "mv", "dot", "addmm", "linear", "einsum"}
-    | {"conv1d", "conv2d", "conv3d"}
+    | {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+    | {"spmm", "sparse_mm", "sparse_addmm", "index_add", "scatter_add"}
 )
 _SCALES = FRONTS | {"special_expit": FRONTS["sigmoid"], "special_erf": FRONTS["erf"]}
 _QUOTIENTS = frozenset({"div", "divide", "truediv", "rdiv", "rtruediv", "reciprocal"})
@@ -32,7 +33,9 @@ _BOUND_NAMES = ("min", "max", "min_val", "max_val", "other")
 
 
 class FrontWatch(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, varies: Callable[[Tensor], bool] = lambda _: True) -> None:
+        """`varies` may rule out tensors that depend on neither time nor the state."""
+        self._varies = varies
         self.has_fronts = False  # even one that needs no gradient
         # By a front's rank in its call, its kind and its shape: its positions in each call.
         self._found: dict[tuple[int, bool, int], dict[int, Floats]] = collections.defaultdict(dict)
@@ -61,6 +64,14 @@ class FrontWatch(TorchFunctionMode):
         with np.errstate(all="ignore"):
             return skipped(fronts, times, eps)
 
+    def skipped_lately(self) -> bool:
+        """Whether a front lies unresolved between the last two calls. It keeps only the last."""
+        for (_, is_ramp, _), history in self._found.items():
+            before, last = history.pop(self._calls - 2, None), history.get(self._calls - 1)
+            if before is not None and last is not None and straddle(before, last, is_ramp).any():
+                return True
+        return False
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -77,7 +88,11 @@ class FrontWatch(TorchFunctionMode):
             return result
         self.has_fronts |= self._has_exp and name in _QUOTIENTS  # as in 1 / (1 + exp(-y))
         limited = None
-        if (name in _SCALES or name in _LIMITS) and _are_readable(tensors):
+        if (
+            (name in _SCALES or name in _LIMITS)
+            and any(map(self._varies, tensors))
+            and _are_readable(tensors)
+        ):
             needs_gradient = any(x.requires_grad for x in tensors)
             if name in _LIMITS:
                 limited = self._limit(name, tensors[0], args, kwargs, needs_gradient)

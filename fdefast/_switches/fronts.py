@@ -29,13 +29,18 @@ def on_ramp(x: Floats, a: Floats, b: Floats) -> Floats:
     return (2 * x - a - b) / np.where(a == b, np.nan, b - a)
 
 
+def straddle(one: Floats, other: Floats, is_ramp: bool) -> Flags:
+    """Whether a front lies between two positions, neither of which sees its slope."""
+    low, high = np.minimum(one, other), np.maximum(one, other)
+    edge, least = (1, 0) if is_ramp else (0, DROP)
+    return (low <= -edge) & (high >= edge) & (high - low > least)
+
+
 def skipped(fronts: list[Front], times: Floats, eps: float) -> Flags:
     """For each gap between successive points, whether a front lies unresolved in it."""
     found = np.zeros(len(times) - 1, bool)
     for z, is_ramp in fronts:
-        low, high = np.minimum(z[:-1], z[1:]), np.maximum(z[:-1], z[1:])
-        edge, least = (1, 0) if is_ramp else (0, DROP)
-        gaps, columns = np.nonzero((low <= -edge) & (high >= edge) & (high - low > least))
+        gaps, columns = np.nonzero(straddle(z[:-1], z[1:], is_ramp))
         if len(gaps):
             found[gaps[~_jumps(z, times, gaps, columns, eps)]] = True
     return found

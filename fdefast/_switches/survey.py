@@ -27,11 +27,11 @@ _POLYNOMIAL = frozenset(
     | {"mul", "multiply", "rmul", "imul", "square", "addcmul", "lerp", "cumsum", "diff", "pad"}
     | PRODUCTS
     | {"cross", "fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", "real", "imag"}
-    | {"dropout", "requires_grad"}
+    | {"dropout", "dropout2d", "requires_grad", "avg_pool1d", "avg_pool2d", "interpolate"}
 )
 _SMOOTH_LAYERS = frozenset(
-    {"tanh", "sigmoid", "erf", "gelu", "silu", "softplus", "mish", "layer_norm", "group_norm"}
-    | {"rms_norm"}
+    {"tanh", "sigmoid", "erf", "gelu", "silu", "softplus", "mish"}
+    | {"layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm"}
 )
 _KINKED_LAYERS = frozenset(
     {"relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "hardtanh"}
@@ -46,19 +46,23 @@ _NO_PLACES = np.zeros(0, np.int64)
 
 def survey(f: Callable[..., Any], arguments: list[Tensor]) -> tuple[Any, Traits, bool]:
     """f(*arguments), its traits, and whether it uses a tensor that needs a gradient."""
-    mode, fronts = _Survey(arguments), FrontWatch()
+    mode = _Survey(arguments)
+    fronts = FrontWatch(mode.varies)
     with fronts.call():
         value = mode.call(f, arguments)
     uses_learnt = mode.uses_learnt()
+    switches = bool(mode.calls[0]) or mode.may_branch_on_time
     if mode.is_opaque(value):
-        return value, Traits(True, False, True, True, True, True, _NO_PLACES), uses_learnt
+        pulses = mode.has_time_features
+        traits = Traits(True, pulses, True, True, True, True, _NO_PLACES, not switches)
+        return value, traits, uses_learnt
     reads_time = mode.reads_time or id(value) in mode.of_time
     # Kinks earn a looser gradient, so those on a branch that was not taken are not assumed.
     has_kinks = mode.has_kinks or bool(mode.calls[0])
-    switches = bool(mode.calls[0]) or mode.may_branch_on_time
     narrow = mode.has_narrow_features or switches
     has_fronts = fronts.has_fronts or mode.may_branch_on_time
-    traits = Traits(reads_time, False, has_kinks, switches, narrow, has_fronts, _NO_PLACES)
+    pulses = mode.has_time_features
+    traits = Traits(reads_time, pulses, has_kinks, switches, narrow, has_fronts, _NO_PLACES)
     return value, traits, uses_learnt
 
 
@@ -67,11 +71,16 @@ class _Survey(Watch):
         super().__init__()
         self.reads_time = self.has_kinks = self.has_narrow_features = self._hides = False
         self.may_branch_on_time = False
+        self.has_time_features = False  # more than polynomials, waves and networks of t and u
+        self._behind_layers: set[int] = set()
         self.of_time = {id(x) for x in (arguments[0], *arguments[2:])}
         self._made = {id(x): x for x in arguments}
         self._foreign: dict[int, Tensor] = {}  # those that no function seen here has made
         self._first_node = next_sequence_number()
         self._grad_enabled = torch.is_grad_enabled()
+
+    def varies(self, x: Tensor) -> bool:
+        return id(x) in self.of_time or id(x) in self._of_state
 
     def uses_learnt(self) -> bool:
         return any(x.requires_grad for x in self._foreign.values())
@@ -101,6 +110,8 @@ class _Survey(Watch):
         result = super()._run(func, function, args, kwargs)
         made = tensors_in(args[:1] if result is None else [result])
         self._made.update({id(x): x for x in made if id(x) not in self._foreign})
+        if reads_time and (not reads_state or function.rule):
+            self._follow_time(function.name, args, tensors, made)
         # A value leaves torch. Whatever f does with t comes after it has read t.
         self.may_branch_on_time |= not made and self.reads_time
         self._hides |= (
@@ -111,11 +122,25 @@ class _Survey(Watch):
         )
         return result
 
+    def _follow_time(self, name: str, args: Any, tensors: list[Tensor], made: list[Tensor]) -> None:
+        """A function of t or u alone."""
+        self.of_time.update(map(id, made))
+        if not self._behind_layers.isdisjoint(map(id, tensors)) or (
+            name in PRODUCTS and made[0].dim() > 1 and made[0].shape[-1] > 1
+        ):
+            self._behind_layers.update(map(id, made))
+            if name in _SMOOTH_LAYERS or name in _KINKED_LAYERS:
+                return
+        self.has_time_features |= not (self._is_polynomial(name, args) or name in ("sin", "cos"))
+
+    def _is_polynomial(self, name: str, args: Any) -> bool:
+        second = args[1] if len(args) > 1 else None
+        scales = name in _DIVISIONS and second is not None and not self.varies(second)
+        is_power = name == "pow" and isinstance(second, int | float) and second in range(9)
+        return scales or is_power or name in _POLYNOMIAL
+
     def _classify(self, name: str, args: Any) -> None:
         """A function of the state."""
-        second = args[1] if len(args) > 1 else None
-        scales = name in _DIVISIONS and second is not None and id(second) not in self._of_state
-        is_power = name == "pow" and isinstance(second, int | float) and second in range(9)
-        if not (scales or is_power or name in _POLYNOMIAL or name in _SMOOTH_LAYERS):
+        if not (self._is_polynomial(name, args) or name in _SMOOTH_LAYERS):
             self.has_kinks |= name not in _OTHER_SMOOTH
             self.has_narrow_features |= name not in _KINKED_LAYERS

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.cotangents import Gradients, for_each_cotangent
-from .._kernels.rows import Backward, Forward
+from .._kernels.rows import Backward, Common
 from .._kernels.scheme import Scheme
 from .._recording import Recorder
 from .._solver.autograd_graphs import Flow, differentiated
@@ -98,7 +98,7 @@ class _Seed(torch.autograd.Function):
 def _retreat(ctx: Any, cotangent: Tensor) -> Gradients:
     problem, scheme, evaluations = ctx.problem, ctx.scheme, ctx.evaluations
     tables, edges = dict(zip(ctx.keys, ctx.saved_tensors, strict=False)), list(evaluations.captured)
-    adjoint = Backward(Forward(scheme, problem.y0, None).common)
+    adjoint = Backward(Common.of(scheme, problem.y0))
     adjoint.take(cotangent.transpose(0, 1).contiguous())
     learns_weights = ctx.needs_input_grad[2]
     totals: Flow = [None] * len(edges)

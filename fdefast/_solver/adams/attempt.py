@@ -1,0 +1,96 @@
+"""Tries an explicit solve: in the state's dtype and on its device, checked by a coarser one."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._kernels.compiled_loop import Recorded
+from ..._switches import Traits
+from ..explicit import torch_only
+from ..late_binding import frozen
+from ..launcher import Wanted
+from ..path import note_work
+from ..plan import Control, Plan
+from ..progress import Progress
+from .backward import attach_gradients
+from .ladder import Ladder
+from .sides import CalledSide, CompiledSide, Side, Solved, leaf
+from .values import checked_values
+from .weights import Adams
+
+_PROBES = 21  # times across the span, so that one falls into any pulse a twentieth of it wide
+
+
+def suits(plan: Plan, traits: Traits, is_called: bool) -> bool:
+    """Whether the attempt pays, and nothing known of the problem could deceive its check."""
+    problem, how, tuning = plan.problem, plan.how, plan.tuning.adams
+    is_large = problem.y0.numel() >= (tuning.least_called if is_called else tuning.least_compiled)
+    if not is_large and (problem.y0.is_cpu or traits.has_narrow_features or traits.has_fronts):
+        return False
+    return (
+        isinstance(how, Control)
+        and how.is_checked
+        and not (len(how.breakpoints) or plan.arguments["variable"] or problem.alpha.ndim)
+        and not problem.jumps
+        and len(problem.times) == 1
+        and plan.resolves_time(torch.finfo(problem.y0.dtype).eps * traits.reads_time)
+        and not traits.has_time_switches
+        and (traits.is_only_opaque or not traits.has_state_switches)
+        and not torch_only(problem.y0.device)
+    )
+
+
+def attempt(
+    plan: Plan,
+    recorded: Recorded | None,
+    traits: Traits,
+    wanted: Wanted,
+    report: Progress,
+) -> Tensor | None:
+    """The states, or None if the problem needs collocation. Without `recorded`, f is called."""
+    problem, tuning = plan.problem, plan.tuning.adams
+    if traits.is_only_opaque and _may_read_time(plan):
+        return None
+    is_cheap = recorded is not None and problem.y0.is_cpu
+    most_steps = tuning.most_compiled_steps if is_cheap else tuning.most_steps
+    ladder = Ladder(plan, traits, problem.alpha.item(), most_steps)
+    own = problem
+    if any(wanted):
+        y0, dy0, alpha, samples = map(leaf, (problem.y0, problem.dy0, problem.alpha, plan.samples))
+        own = problem._replace(f=frozen(problem.f), y0=y0, dy0=dy0, alpha=alpha, samples=samples)  # type: ignore[arg-type]
+    side: Side
+    if recorded:
+        side = CompiledSide(plan, own, recorded, wanted)
+    else:  # the calls of the forward pass are those of the user's own f
+        side = CalledSide(plan, own._replace(f=problem.f), traits, wanted)
+    steps: list[int] = []
+
+    def solve(method: Adams) -> Solved | None:
+        steps.append(method.steps)
+        return side.solve(method, report)
+
+    found = checked_values(plan, ladder, solve)
+    if found is None:
+        return None
+    states, kept = found.solved.states, found.steps
+    note_work(
+        kept, sum(steps) - kept, ladder.rule.stages * sum(steps) + len(steps) + (not recorded)
+    )
+    if any(wanted):
+        return attach_gradients(plan, own, side, traits, wanted, ladder, found)
+    return states
+
+
+def _may_read_time(plan: Plan) -> bool:
+    """Of an f whose code cannot be seen, by its values at the outputs and across the span."""
+    problem = plan.problem
+    outputs = problem.times[0, 1:-1]
+    if plan.samples is not None or len(outputs) > plan.tuning.adams.most_steps:
+        return True
+    times = np.append(np.linspace(plan.t0, plan.t0 + plan.span, _PROBES + 1), outputs)
+    calls = (problem.arguments(time, problem.y0.clone(), None) for time in times.tolist())
+    values = (problem.checked(problem.f(*arguments)).detach() for arguments in calls)
+    first = next(values)
+    # Sums on a GPU have no fixed order.
+    noise = 0 if first.is_cpu else plan.tuning.steps.noise_margin * plan.eps * first.abs().max()
+    return not all(((value - first).abs() <= noise).all() for value in values)
