@@ -18,7 +18,7 @@ from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
 from .._kernels.graph_field import GraphProgram
 from .._kernels.tracking import kept_in_memory
-from .._torch_internals import has_saved_tensor_hooks
+from .._torch_internals import saved_tensor_hooks
 from .dtypes import are_exact
 from .graph_replay import translate_on_graph
 from .python_state import PythonState, code_of
@@ -136,7 +136,7 @@ class Recorder:
             return False
         ((trace, _),) = self._traces
         witness, _last.witness = getattr(_last, "witness", None), None
-        if has_saved_tensor_hooks():  # `checkpoint` needs its replay to record as many calls
+        if saved_tensor_hooks():  # `checkpoint` needs its replay to record as many calls
             witness = None
         if witness and witness.code == self._code and witness.agrees(trace, self._signature):
             self._witness, self._needs_confirming = witness, witness.counts
