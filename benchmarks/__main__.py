@@ -12,6 +12,7 @@ from . import harness
 
 # These run by default. The studies of the solver, of learning and of discovery run by name.
 KERNELS = ["training_step", "history_step", "sampled_data", "quadrature", "special", "blocks"]
+KERNELS += ["default_call"]
 DEFAULTS = {
     "cpu": [
         *KERNELS,

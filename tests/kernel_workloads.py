@@ -3,10 +3,13 @@
 Each is a function of the dtype and the device, and gives a list of values and gradients.
 """
 
+from unittest import mock
+
 import torch
 from problems import F64, learnt, mlp, solved, with_gradients
 
 import fdefast
+from fdefast._solver import tuning
 
 
 def solve_of(widths, batch, steps=3, orders=False, held=False, **options):
@@ -25,6 +28,26 @@ def solve_of(widths, batch, steps=3, orders=False, held=False, **options):
 
         given = fdefast.Held(u) if held else u
         return solved(f, y0, [rate, u, *net.parameters()], alpha, steps, u=given, **options)
+
+    return work
+
+
+def directly(work):
+    """The same solve with direct sums, however small its state."""
+    return mock.patch.object(tuning, "LARGE_STATE", 1)(work)
+
+
+def default_call_of(batch, activation, native):
+    """The explicit attempt of the default method, on few steps."""
+    adams = tuning.Adams(least_called=1, least_compiled=1, first_evaluations=6)
+
+    @mock.patch.object(tuning, "TUNING", tuning.Tuning(adams=adams))
+    def work(dtype, device):
+        net = mlp(3, 5, 3, activation=activation).to(device, dtype)
+        y0 = learnt(torch.randn(batch, 3, dtype=F64), device, dtype)
+        alpha, t = learnt(0.7, device), [0, 0.3, 1]
+        y = fdefast.solve(lambda t, y: net(y), t, y0, alpha, rtol=0.02, native=native)
+        return with_gradients(y, [y0, alpha, *net.parameters()])
 
     return work
 

@@ -5,7 +5,15 @@ import shutil
 import emulator
 import pytest
 import torch
-from kernel_workloads import mittag_leffler_values, quadrature_of, rules_of, solve_of, sum_of
+from kernel_workloads import (
+    default_call_of,
+    directly,
+    mittag_leffler_values,
+    quadrature_of,
+    rules_of,
+    solve_of,
+    sum_of,
+)
 from problems import F64, assert_all_close
 
 from fdefast._kernels import native, program
@@ -35,6 +43,10 @@ def assert_agrees_with_the_cpu(work, executable, card=H100, dtype=F64):
 
 
 SOLVES = {
+    "direct sums": (directly(solve_of((5, 19, 5), 13, 10, native=True)), (1, H100[1]), F64),
+    "direct sums, called": (directly(solve_of((7, 5, 7), 11, 10, native=False)), H100, F64),
+    "the default call with gates": (default_call_of(11, torch.nn.ReLU, True), (1, H100[1]), F64),
+    "the default call, called": (default_call_of(11, torch.nn.ReLU, False), H100, F64),
     "a warp for each trajectory": (solve_of((1, 10, 1), 2, 17, native=True), H100, F64),
     "a block for each trajectory": (solve_of((3, 67, 37, 3), 1, native=True), H100, torch.float32),
     "ragged tiles": (solve_of((5, 19, 5), 13, native=True, orders=True), (1, H100[1]), F64),

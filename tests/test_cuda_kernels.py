@@ -3,7 +3,15 @@
 import pytest
 import torch
 from conftest import needs_gpu
-from kernel_workloads import mittag_leffler_values, quadrature_of, rules_of, solve_of, sum_of
+from kernel_workloads import (
+    default_call_of,
+    directly,
+    mittag_leffler_values,
+    quadrature_of,
+    rules_of,
+    solve_of,
+    sum_of,
+)
 from problems import F64, assert_all_close
 
 from fdefast._kernels import native, program
@@ -18,6 +26,11 @@ WORK = {
     "more than shared memory holds": solve_of((301, 259, 301), 3, 2, native=True),
     "called": solve_of((7, 5, 7), 11, 19, native=False, orders=True),
     "called, euler": solve_of((7, 5, 7), 151, 19, native=False, method="euler"),
+    "direct sums": directly(solve_of((5, 19, 5), 1031, 19, native=True)),
+    "direct sums, called": directly(solve_of((7, 5, 7), 151, 19, native=False, method="euler")),
+    "the default call": default_call_of(151, torch.nn.Tanh, True),
+    "the default call with gates": default_call_of(151, torch.nn.ReLU, True),
+    "the default call, called": default_call_of(151, torch.nn.ReLU, False),
     "one long sum": sum_of((14534,), 0, True),
     "sums along rows": sum_of((35, 151), 1, True),
     "sums along columns": sum_of((2, 70, 19), 1, True),

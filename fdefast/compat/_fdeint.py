@@ -1,7 +1,6 @@
 """FDEint 0.1.2's interface over fdefast's solver."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from .._solver.grid import check_size, grid_times, states_at_times
 from .._solver.interpolation import interpolate
 from .._solver.problem import Problem, make_problem
 from .._torch_internals import outside_torch_compile
+from ._warnings import warn
 
 
 @outside_torch_compile
@@ -64,7 +64,7 @@ def _fdeint_steps(problem: Problem, h: Any) -> Steps:
         asked = step.new_tensor(positive_number("h", h))
         if asked > step * (1 + 1e-5):
             message = "h is longer than the smallest spacing of t, and is reduced to it"
-            warnings.warn(message, UserWarning, stacklevel=5)
+            warn(message)
         else:
             step = asked
     span = times[:, -1].max() - times[0, 0]

@@ -1,19 +1,19 @@
 """A pass that keeps f's points in place of its graphs, and calls f again in the backward pass."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._kernels.cotangents import Gradients, for_each_cotangent
-from .._kernels.rows import Backward, Common
 from .._kernels.scheme import Scheme
 from .._recording import Recorder
-from .._solver.autograd_graphs import Flow, differentiated
 from .._solver.explicit import AnyStepper, Run, Solution, run_called, torch_only
 from .._solver.problem import Problem
 from .._solver.progress import Progress
+from .._solver.recomputed import retreat
 from .._torch_internals import ignoring_torch_compile
 from ._evaluations import Evaluations
 
@@ -82,47 +82,19 @@ class _Adjoint(torch.autograd.Function):
             return None, *for_each_cotangent(lambda member: _retreat(ctx, member), gradient)
 
 
-class _Seed(torch.autograd.Function):
-    """A number whose gradient in `value` is `seed`, at no cost in the size of either."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, seed: Tensor) -> Tensor:
-        ctx.seed = seed
-        return seed.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.seed, None
-
-
 def _retreat(ctx: Any, cotangent: Tensor) -> Gradients:
     problem, scheme, evaluations = ctx.problem, ctx.scheme, ctx.evaluations
     tables, edges = dict(zip(ctx.keys, ctx.saved_tensors, strict=False)), list(evaluations.captured)
-    adjoint = Backward(Common.of(scheme, problem.y0))
-    adjoint.take(cotangent.transpose(0, 1).contiguous())
-    learns_weights = ctx.needs_input_grad[2]
-    totals: Flow = [None] * len(edges)
 
-    def step(index: int, point_gradient: Tensor | None) -> Tensor | None:
+    @contextlib.contextmanager
+    def repeat(index: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
         def f(y: Tensor) -> Tensor:
             arguments = problem.arguments(scheme.time(scheme.index(index)), y, None)
             return problem.checked(problem.f(*arguments))
 
         with evaluations.repeated(index, f, tables) as (value, leaf):
-            seed = torch.empty_like(problem.y0)
-            adjoint.retreat(
-                index, point_gradient, value.contiguous() if learns_weights else None, seed
-            )
-            with torch.enable_grad():
-                (of_point,), flow = differentiated(edges, _Seed.apply(value, seed), [leaf], False)
-        for place, (total, gradient) in enumerate(zip(totals, flow, strict=True)):
-            if gradient is not None:
-                totals[place] = gradient if total is None else total + gradient
-        return None if of_point is None else of_point.contiguous()
+            yield value, [leaf]
 
-    point_gradient = None
-    for index in reversed(range(scheme.evaluations)):
-        point_gradient = step(index, point_gradient)
-    of_start, _, of_weights = adjoint.finish((True, False, learns_weights))
-    parts = [x for x in (of_start, point_gradient) if x is not None]
-    return [sum(parts, cotangent[:, 0]), of_weights, *totals]
+    needed = (True, False, ctx.needs_input_grad[2])
+    found = retreat(scheme, problem.y0, cotangent, needed, edges, repeat)
+    return [found.start[0], found.start[2], *found.flow]

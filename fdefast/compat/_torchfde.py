@@ -1,6 +1,5 @@
 """torchfde's interface over fdefast's solver."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,10 +18,10 @@ from .._torch_internals import ignoring_torch_compile, outside_torch_compile
 from ._recomputation import RecomputingRun
 from ._schemes import states_by
 from ._state import state_of
+from ._warnings import warn
 from ._weights import METHODS, Method
 
 _OPTIONS = ("memory", "return_history", "multi_coefficient", "corrector_step")
-_CALLER = 5  # the stack level of a warning from a function that `_solve` calls
 
 
 @outside_torch_compile
@@ -130,7 +129,7 @@ def _options(options: Any) -> Mapping[str, Any]:
         raise TypeError(f"options must be a dict, not {type(options).__name__}")
     if unknown := [key for key in options if key not in _OPTIONS]:
         message = f"the options {unknown} are ignored: the known ones are {list(_OPTIONS)}"
-        warnings.warn(message, UserWarning, stacklevel=_CALLER)
+        warn(message)
     return options
 
 
@@ -180,7 +179,7 @@ def _terms(name: str, beta: Any, coefficients: Any) -> tuple[Tensor, Tensor]:
         if name in ("l1", "trap"):
             raise ValueError(f"{name!r} needs beta in (0, 1], not {highest:.9g}")
         message = "beta is above 1, but y0 is the only initial value: the others are taken as 0"
-        warnings.warn(message, UserWarning, stacklevel=_CALLER)
+        warn(message)
     if coefficients is None or name != "glmulti":
         return orders, torch.ones_like(orders)
     coefficients = _float64("multi_coefficient", coefficients)

@@ -6,18 +6,18 @@ at a time, so the solves that only lead up to the result cost no memory.
 
 import contextlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from ..._kernels.compiled_loop import Recorded
 from ..._kernels.graph_field import GraphProgram
 from ..._kernels.native import empty
-from ..._kernels.rows import Backward, Common, Forward
+from ..._kernels.rows import Forward
 from ..._switches import FrontWatch, Traits
-from ..autograd_graphs import Call, Edge, products, traced
+from ..autograd_graphs import Edge
 from ..explicit import run_compiled
 from ..growth import Growth
 from ..interpolation import interpolate
@@ -25,6 +25,7 @@ from ..launcher import Wanted
 from ..plan import Plan
 from ..problem import Problem
 from ..progress import Progress
+from ..recomputed import retreat
 from .gates import HatGates
 from .weights import Adams
 
@@ -63,7 +64,7 @@ def leaf(tensor: Tensor | None) -> Tensor | None:
 def _inputs_at_nodes(plan: Plan, samples: Tensor | None, method: Adams) -> Tensor | None:
     if samples is None:
         return None
-    known, nodes = (torch.from_numpy(x[None].copy()) for x in (plan.knots, method.nodes))
+    known, nodes = (torch.from_numpy(x[None].copy()) for x in (plan.knots[0], method.nodes))
     return interpolate(samples, known, nodes).contiguous()
 
 
@@ -150,55 +151,46 @@ class CalledSide:
         self, method: Adams, points: Tensor | None, cotangent: Tensor
     ) -> Gradients | None:
         assert points is not None
-        problem, wanted, tableau = self._problem, self._wanted, method.tableau(self._wanted.order)
+        problem, tableau = self._problem, method.tableau(self._wanted.order)
         inputs = _inputs_at_nodes(self._plan, problem.samples, method)
-        at_nodes = [] if inputs is None else [leaf(x) for x in inputs.unbind(1)]
         # Only in an ordinary network is it sure that no root or logarithm follows a ReLU.
         has_gates = self._traits.has_kinks and not self._traits.has_narrow_features
         gates = HatGates(method.nodes) if has_gates else None
         fronts = FrontWatch() if self._traits.has_fronts else None
 
-        def call(evaluation: int) -> Call:
+        def call(evaluation: int) -> tuple[Tensor, list[Tensor]]:
             node, y = tableau.index(evaluation), points[evaluation].detach().requires_grad_()
-            u = at_nodes[node] if at_nodes else None
+            u = None if inputs is None else leaf(inputs[:, node])
             with fronts.call() if fronts else contextlib.nullcontext():
-                return traced(lambda: self._value(tableau.time(node), y, u, gates), y, True)
-
-        adjoint = Backward(Common.of(tableau, problem.y0))
-        adjoint.take(cotangent.transpose(0, 1).contiguous())
-        totals: dict[Edge, Tensor] = {}
-        seed, of_point = torch.empty_like(problem.y0), None
-        ahead = call(tableau.evaluations - 1)
-        for evaluation in reversed(range(tableau.evaluations)):
-            own = ahead
-            if evaluation:  # a gate needs the margins on both sides
-                ahead = call(evaluation - 1)
+                value = self._value(tableau.time(node), y, u, gates)
             if fronts and fronts.skipped_lately():
-                return None
-            if gates:
-                gates.set_gates(evaluation)
-            adjoint.retreat(evaluation, of_point, own.value if wanted.order else None, seed)
-            u = at_nodes[tableau.index(evaluation)] if at_nodes else None
-            of_u = [_edge(u)] if u is not None and u.requires_grad else []
-            (of_point,), found = products([own], seed[None], [*self._edges, *of_u])
-            of_point = of_point.contiguous()
-            for edge, gradient in found.items():
-                totals[edge] = totals[edge].add_(gradient) if edge in totals else gradient.clone()
+                raise _UnresolvedFront
+            return value, [y, u] if u is not None and u.requires_grad else [y]
 
-        of_y0, of_dy0, of_table = adjoint.finish(wanted[:3])
-        assert of_point is not None
+        def repeat(evaluation: int) -> AbstractContextManager[tuple[Tensor, list[Tensor]]]:
+            if not gates:
+                return contextlib.nullcontext(call(evaluation))
+            # A gate needs the margins on both sides, so the calls run one ahead.
+            own = ahead.pop() if ahead else call(evaluation)
+            ahead.extend([call(evaluation - 1)] if evaluation else [])
+            gates.set_gates(evaluation)
+            return contextlib.nullcontext(own)
+
+        ahead: list[tuple[Tensor, list[Tensor]]] = []
+        try:
+            found = retreat(tableau, problem.y0, cotangent, self._wanted[:3], self._edges, repeat)
+        except _UnresolvedFront:
+            return None
         of_samples = None
         if inputs is not None and inputs.requires_grad:
-            parts = [totals.get(_edge(x), torch.zeros_like(x)) for x in at_nodes if x is not None]
-            (of_samples,) = _gradients_of(inputs, torch.stack(parts, 1), [problem.samples])
-        return [
-            None if of_y0 is None else of_y0 + of_point + cotangent[:, 0],
-            of_dy0,
-            None if of_table is None else method.order_gradient(of_table),
-            of_samples,
-            *map(totals.get, self._edges),
-        ]
+            of_inputs = torch.zeros_like(inputs)
+            for evaluation, (gradient,) in enumerate(found.others):
+                of_inputs[:, tableau.index(evaluation)] += 0 if gradient is None else gradient
+            (of_samples,) = _gradients_of(inputs, of_inputs, [problem.samples])
+        of_y0, of_dy0, of_table = found.start
+        of_order = None if of_table is None else method.order_gradient(of_table)
+        return [of_y0, of_dy0, of_order, of_samples, *found.flow]
 
 
-def _edge(tensor: Tensor) -> Edge:
-    return get_gradient_edge(tensor)[:2]
+class _UnresolvedFront(Exception):
+    """Ends a backward pass early."""
