@@ -242,11 +242,29 @@ def test_steps_are_refined_where_only_the_second_derivative_needs_it():
     assert_all_close([functional.hessian(loss, learnt([0.0]))[0, 0]], [exact], 1e-8)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_products_that_cancel_to_rounding_pass_the_check(dtype):
+    y0, p = learnt([0.9, 0.1], dtype=dtype), learnt([0.3, 1.7], dtype=dtype)
+
+    def f(t, y):
+        infections = p[0] * (p[1] * y[:, :1] * y[:, 1:]).sin() * 3
+        return torch.cat([-infections, infections], 1)
+
+    (conserved,) = grad(solve(f, T, y0, 0.7).sum(), p, create_graph=True)
+    assert grad(conserved.sum(), p)[0].abs().max() < 100 * torch.finfo(dtype).eps
+
+    y = solve(lambda t, y: -(p[0] * y) * (p[1] * y), T, y0.detach(), 0.7)
+    (gradient,) = grad(y.square().sum(), p, create_graph=True)
+    (found,) = grad(gradient, p, p.detach() * p.new_tensor([1, -1]))  # which changes no state
+    assert_all_close([found], [gradient.detach() * p.new_tensor([-1, 1])], 1e-5)
+
+
 KINKS = {
     "relu": lambda t, y, c: -0.5 * y - 3 * F.relu(y - c),
     "in place": lambda t, y, c: -y - (y - c).relu_(),
     "in time": lambda t, y, c: (t - c / 2).abs() - y,
     "clamp": lambda t, y, c: -2 * c * y.clamp(max=0.6),
+    "one bound": lambda t, y, c: -2 * F.hardtanh(y - c, 0, torch.inf) - 0.5,
     "maximum": lambda t, y, c: -2 * torch.maximum(y, c),
     "selu": lambda t, y, c: -y - F.selu(y - c),
     "celu": lambda t, y, c: -y - F.celu(y - c, 0.5),

@@ -1,12 +1,13 @@
 """Second derivatives of a collocation solve, refined until they agree with those of its check."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.cotangents import Gradients
+from .._kernels.cotangents import Gradients, added
 from .at_nodes import Nodes
 from .autograd_graphs import Graphs, largest_entry
 from .compiled import CompiledSide
@@ -17,9 +18,11 @@ from .plan import or_wider
 from .refinement import halved
 from .right_side import Solution
 
-_ROUNDINGS = 100  # of its terms, to which a product that cancels is known
-_MOST_HALVINGS = 6
-_KINKED_SHARE = 0.1  # the tolerance where kinks move; see `product`
+_ABOVE_NOISE = 10  # a difference of this many times that between two roundings is rounding too
+_MOST_HALVINGS = 6  # of every step; 64 times the steps is also the limit for a gradient
+# Where a margin only grazes zero, its kink's term has no bound. A network has such kinks on any
+# steps, so these are refined only while the product is far off, and never refused.
+_KINKED_SHARE = 0.1
 _MOST_KINKED_HALVINGS = 3
 
 
@@ -56,66 +59,76 @@ class CollocationCurvature:
         return of_sources(self._graphs, gradients)
 
     def product(self, directions: Gradients) -> Gradients:
-        launcher, side = self._launcher, self._launcher.side
+        side = self._launcher.side
         if isinstance(side, CompiledSide) and len(side.jumps):
+            time = self._launcher.plan.t0 + side.jumps[0]
             raise NotImplementedError(
-                f"f jumps at t = {launcher.plan.t0 + side.jumps[0]:.6g}, and that time moves with "
-                "a tensor that needs a gradient, for which a second derivative has no term. Smooth "
-                "the jump or detach its time; or pass h, which holds the time still."
+                f"f jumps at t = {time:.6g}, and that time moves with a tensor that needs a "
+                "gradient, for which a second derivative has no term. Smooth the jump or detach "
+                "its time; or pass h, which holds the time still."
             )
-        y0, dy0, alpha, *rest = directions
-        count = len(self._graphs[0].edges) if launcher.order else 0
-        if isinstance(side, CompiledSide):
-            direction = Parts(y0, dy0, alpha, rest[: len(rest) - count], rest[len(rest) - count :])
-        else:
-            direction = Parts(y0, dy0, alpha, rest[count:], rest[:count])
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            return self._checked(direction)
+            return self._checked(directions)
 
-    def _listed(self, outputs: Tensor, parts: Parts) -> Gradients:
-        launcher = self._launcher
-        of_order = parts.of_order
-        if launcher.order and not of_order:
-            of_order = [None] * len(self._graphs[0].edges)
-        wanted = launcher.wanted
-        needed = wanted.y0, wanted.dy0, wanted.order and not launcher.order
-        start = [x if is_needed else None for x, is_needed in zip(parts[:3], needed, strict=True)]
-        if isinstance(launcher.side, CompiledSide):
-            return [outputs, *start, *parts.of_f, *of_order]
-        return [outputs, *start, *of_order, *parts.of_f]
-
-    def _checked(self, direction: Parts) -> Gradients:
+    def _checked(self, directions: Gradients) -> Gradients:
         launcher, plan = self._launcher, self._launcher.plan
         for halvings in range(_MOST_HALVINGS + 1):
             if halvings:
                 self._solution, self._sides = halved(launcher, self._first, self._solution), []
             self._sides = self._sides or [
-                Linearised(launcher, Nodes(plan, self._solution, of_check), self._cotangent)
+                self._linearised(of_check, self._cotangent)
                 for of_check in (False, True)[: 1 + bool(plan.check_stages)]
             ]
-            own, *checks = [self._listed(*side.product(direction)) for side in self._sides]
+            own, *checks = [self._product_of(side, directions) for side in self._sides]
             if not checks:
                 return own
-            moves_kinks = self._sides[0].moves_kinks
-            error = self._error(own, checks[0])
-            if error <= (_KINKED_SHARE if moves_kinks else self._share):
-                return own
-            if moves_kinks and halvings == _MOST_KINKED_HALVINGS and np.isfinite(error):
+            sizes, errors = _sizes(own), _sizes(added(own, _times(checks[0], -1)))
+            if self._sides[0].moves_kinks:
+                allowed = np.inf if halvings >= _MOST_KINKED_HALVINGS else _KINKED_SHARE * sizes
+                if (errors <= allowed).all():
+                    return own
+            elif (errors <= self._share * sizes).all() or (
+                errors <= self._share * sizes + _ABOVE_NOISE * self._noise(own, directions)
+            ).all():
                 return own
         raise SolverError(
             "the second derivative cannot be held to its tolerance. A second derivative of f may "
-            f"be singular, as that of y**1.5 is at zero. Smooth f, raise rtol"
+            "be singular, as that of y**1.5 is at zero. Smooth f, raise rtol"
             f"{or_wider(launcher.side.dtype)}; or pass h.",
             plan.t0,
         )
 
-    def _error(self, own: Gradients, check: Gradients) -> float:
-        """The larger relative difference: that of the outputs' change, and that of the product."""
-        pairs = [(x, y) for x, y in zip(own, check, strict=True) if x is not None and y is not None]
-        change, *sizes = [largest_entry(x) for x, _ in pairs]
-        of_change, *differences = [largest_entry(x - y) for x, y in pairs]
-        states = largest_entry(self._solution.arrays["tape"])
-        terms = self._sides[0].largest_gradient * change / states if states else 0.0
-        rounding = _ROUNDINGS * self._launcher.side.eps / self._share
-        size = max([*sizes, rounding * terms, 1e-300])
-        return float(np.max([of_change / max(change, 1e-300), *np.divide(differences, size)]))
+    def _noise(self, own: Gradients, directions: Gradients) -> np.ndarray:
+        """What rounding does to a product, which may be all that is left where terms cancel."""
+        factor = math.sqrt(2)  # changes every rounding
+        side = self._linearised(False, self._cotangent * factor)
+        change, *products = self._product_of(side, _times(directions, factor))
+        others = [*_times([change], -1 / factor), *_times(products, -1 / factor**2)]
+        return _sizes(added(own, others))
+
+    def _linearised(self, of_check: bool, cotangent: Tensor) -> Linearised:
+        nodes = Nodes(self._launcher.plan, self._solution, of_check)
+        return Linearised(self._launcher, nodes, cotangent)
+
+    def _product_of(self, linearised: Linearised, directions: Gradients) -> Gradients:
+        launcher, wanted = self._launcher, self._launcher.wanted
+        y0, dy0, alpha, *rest = directions
+        # The order's edges come after a compiled f's sources, and before a called f's edges.
+        first = len(rest) - sum([len(own.edges) for own in self._graphs])
+        end = first + (len(self._graphs[0].edges) if launcher.order else 0)
+        direction = Parts(y0, dy0, alpha, rest[:first] + rest[end:], rest[first:end])
+        outputs, parts = linearised.product(direction)
+        needed = wanted.y0, wanted.dy0, wanted.order and not launcher.order
+        start = [x if is_needed else None for x, is_needed in zip(parts[:3], needed, strict=True)]
+        of_order = parts.of_order or [None] * (end - first)
+        return [outputs, *start, *parts.of_f[:first], *of_order, *parts.of_f[first:]]
+
+
+def _times(values: Gradients, factor: float) -> Gradients:
+    return [None if x is None else factor * x for x in values]
+
+
+def _sizes(product: Gradients) -> np.ndarray:
+    """The largest entry of the outputs' change, and that of all the rest."""
+    change, *others = [0.0 if x is None else largest_entry(x) for x in product]
+    return np.array([change, np.max(others)])

@@ -114,7 +114,6 @@ _BENDS: dict[str, Callable[..., Iterator[Bend]]] = {
     "elu": _elu,
     "selu": _selu,
     "hardtanh": _hardtanh,
-    "hardsigmoid": lambda x, inplace=False: _clamp(x / 6, -0.5, 0.5),
     "hardswish": lambda x, inplace=False: ((z, w * x) for z, w in _clamp(x / 6, -0.5, 0.5)),
     **dict.fromkeys(("abs", "absolute"), functools.partial(_scaled, factor=2)),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),

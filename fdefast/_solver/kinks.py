@@ -120,7 +120,9 @@ def _roots(margins: Tensor, mesh: Mesh) -> _Roots:
     z = (margins if margins.dtype is torch.float64 else margins.float()).numpy()
     at_start = np.roll(z[:, -1], 1, 0)
     fresh = ~continues(mesh)
-    at_start[fresh] = lagrange(np.zeros(1))[0] @ z[fresh]
+    with np.errstate(invalid="ignore"):  # a bound may be infinite
+        guess = lagrange(np.zeros(1))[0] @ z[fresh]
+    at_start[fresh] = np.where(np.isfinite(guess), guess, z[fresh, 0])
     z, points = np.concatenate([at_start[:, None], z], 1), np.append(0, nodes(stages))
     positive = z > 0
     panels, gaps, columns = np.nonzero(positive[:, 1:] != positive[:, :-1])

@@ -21,7 +21,6 @@ from .._kernels.collocation import Arrays, Request, node_table
 from .._kernels.cotangents import Gradients, added
 from .._kernels.second_order import ORDER_STEP
 from .at_nodes import Nodes, called_at, compiled_at, order_at
-from .autograd_graphs import largest_entry
 from .called import CalledSide
 from .compiled import CompiledSide
 from .launcher import Launcher
@@ -64,37 +63,32 @@ class Linearised:
         }
         self._for_tangent: dict[str, Any] = {}
         if isinstance(side, CompiledSide):
-            self.f = compiled_at(nodes, side)
+            self._f = compiled_at(nodes, side)
             self._arguments |= side.adjoint_arguments(nodes.solution, False)
             self._for_tangent = side.tangent_arguments()
         else:
             assert isinstance(side, CalledSide)
-            self.f = called_at(nodes, side)
+            self._f = called_at(nodes, side)
             self._arguments |= {"tensors": 0, "jump_count": 0, "gate_count": 0}
-        self._shape, self._zeros = plan.problem.y0.shape, torch.zeros_like(self.f.values)
+        self._shape, self._zeros = plan.problem.y0.shape, torch.zeros_like(self._f.values)
         self._slopes = _double(nodes.array("slopes"))  # of the integral of F, in its order
-        self.first = self._adjoint(self._cotangent, self._zeros, self._slopes)
-        self.f.weigh(self.first.mu)
-        self.order = None
+        self._first = self._adjoint(self._cotangent, self._zeros, self._slopes)
+        self._f.weigh(self._first.mu)
+        self._order = None
         if launcher.order and launcher.wanted.order:
-            self.order = order_at(nodes, launcher.order)
-            self.order.weigh(self.first.of_order)
+            self._order = order_at(nodes, launcher.order)
+            self._order.weigh(self._first.of_order)
 
     @property
     def moves_kinks(self) -> bool:
-        return any(x and x.kinks and x.kinks.slopes for x in (self.f, self.order))
-
-    @functools.cached_property
-    def largest_gradient(self) -> float:
-        gradients = [self.first.of_start, *self.f.of_tensors]
-        return max([largest_entry(x) for x in gradients if x is not None])
+        return any(x and x.kinks and x.kinks.slopes for x in (self._f, self._order))
 
     def product(self, direction: Parts) -> tuple[Tensor, Parts]:
         """The change of the outputs, and that of the gradients."""
-        f, first = self.f, self.first
+        f, first = self._f, self._first
         of_order = _double(direction.alpha)
-        if self.order:
-            of_order = self.order.change(None, direction.of_order)
+        if self._order:
+            of_order = self._order.change(None, direction.of_order)
         moved = self._moved_orders(of_order)
         # What the change of W alone does to Y and the outputs; then to mu and the order's gradient
         plain = [self._tangent(f.values, orders, keeps_slopes=True) for _, orders in moved]
@@ -125,7 +119,9 @@ class Linearised:
         if moved:
             total += _difference(moved, [x.of_order for x in pulled])
         y0, dy0, alpha = second.of_start.view(3, *self._shape)
-        of_tensors = self.order.curvature(None, direction.of_order, total)[1] if self.order else []
+        of_tensors = (
+            self._order.curvature(None, direction.of_order, total)[1] if self._order else []
+        )
         return outputs.view(self._cotangent.shape), Parts(y0, dy0, alpha, of_f, of_tensors)
 
     def _moved_orders(self, change: Tensor | None) -> list[tuple[float, dict[str, Tensor]]]:
@@ -141,7 +137,7 @@ class Linearised:
     def _tangent(self, sources: Tensor, orders: Arrays | None = None, **own: Any) -> Arrays:
         """With `orders`, which replace the solve's, J is left out."""
         own |= self._for_tangent | {"states_gradient": self._cotangent, "transposed": False}
-        return self._run(self.f.tangent, sources, orders, own)
+        return self._run(self._f.tangent, sources, orders, own)
 
     def _adjoint(
         self,
@@ -151,7 +147,7 @@ class Linearised:
         orders: Arrays | None = None,
     ) -> _Adjoint:
         own = {"states_gradient": cotangent, "given_slopes": slopes, "keeps_slopes": False}
-        made = self._run(self.f.transposed, sources, orders, own | {"transposed": True})
+        made = self._run(self._f.transposed, sources, orders, own | {"transposed": True})
         numbers = made["gradients"][: -len(self._nodes.solution.reports)]
         of_start = numbers[-3 * self._shape.numel() :].view(3, -1)
         of_order = made.get("of_varying", of_start[2])

@@ -72,7 +72,7 @@ class NodeValues:
         shaped = mu.view(len(self._values), *self._values[0].shape).to(self._values[0])
         self._mu = [x.detach().requires_grad_() for x in shaped]
         total = dot(self._values, self._mu)
-        of_states, self.of_tensors = self._differentiate(total, self._states, True)
+        of_states, self._of_tensors = self._differentiate(total, self._states, True)
         of_states = _or_zeros(of_states, self._states)
         self._of_states = [_stacked(of_states[own]) for own in self._groups if of_states]
 
@@ -82,7 +82,7 @@ class NodeValues:
         return _or_zeros(partial_gradients(dot([self._of_states[group]], [change]), mu), mu)[0]
 
     def _along(self, of_states: Tensor | None, of_tensors: Gradients) -> Tensor | float:
-        return self._times(self._of_states, of_states) + dot(self.of_tensors, of_tensors)
+        return self._times(self._of_states, of_states) + dot(self._of_tensors, of_tensors)
 
     def change(self, of_states: Tensor | None, of_tensors: Gradients) -> Tensor:
         """Of F, for these changes of Y and p."""
