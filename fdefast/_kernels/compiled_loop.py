@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch_internals import direct_apply
+from .._torch_internals import direct_apply, keeps_graph
 from .cotangents import Gradients, for_each_cotangent
 from .native import empty, launch
 from .program import Program, Wanted
@@ -110,6 +110,7 @@ class _Solve(torch.autograd.Function):
             )
 
         if not torch.is_grad_enabled():
+            ctx.sources = ctx.sources if keeps_graph() else None  # as autograd frees what it saved
             return None, *for_each_cotangent(adjoint, gradient)
         return None, *_replayable(ctx, pool, adjoint, gradient)
 

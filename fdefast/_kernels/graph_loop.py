@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import direct_apply
+from .._torch_internals import direct_apply, keeps_graph
 from .compiled_loop import Recorded
 from .cotangents import Gradients, for_each_cotangent
 from .graph_field import Field, FieldAdjoint, GraphProgram
@@ -116,6 +116,7 @@ class _Solve(torch.autograd.Function):
             return adjoint(outputs.transpose(0, 1).contiguous())
 
         if not torch.is_grad_enabled():
+            ctx.sources = ctx.sources if keeps_graph() else None  # as autograd frees what it saved
             return None, *for_each_cotangent(adjoint, gradient)
         make_field = functools.partial(field_in_torch, program, numbers, common.dtype)
         solve = (ctx, ctx.sources, scheme, tensors, make_field)
