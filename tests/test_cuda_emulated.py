@@ -43,8 +43,12 @@ def assert_agrees_with_the_cpu(work, executable, card=H100, dtype=F64):
 
 
 SOLVES = {
-    "direct sums": (directly(solve_of((5, 19, 5), 13, 10, native=True)), (1, H100[1]), F64),
-    "direct sums, called": (directly(solve_of((7, 5, 7), 11, 10, native=False)), H100, F64),
+    "direct sums": (directly(solve_of((3, 7, 3), 5, 9, native=True)), (1, H100[1]), F64),
+    "direct sums, called": (
+        directly(solve_of((3, 5, 3), 5, 9, native=False, method="euler")),
+        H100,
+        F64,
+    ),
     "the default call with gates": (default_call_of(11, torch.nn.ReLU, True), (1, H100[1]), F64),
     "the default call, called": (default_call_of(11, torch.nn.ReLU, False), H100, F64),
     "a warp for each trajectory": (solve_of((1, 10, 1), 2, 17, native=True), H100, F64),

@@ -73,7 +73,7 @@ struct Tableau : Schedule {
         values(ceil_div(evaluations, stages)),
         is_gauged(call.integer("is_gauged")),
         offsets(call.array<int64_t>("offsets", rows)),
-        factors(call.array<T>("table", rows * kFactors + values + kTableauBlock)),
+        factors(call.array<T>("table", call.integer("table_size"))),
         weights(factors + rows * kFactors),
         times(call.array<double>("times", steps + 1)) {}
 
@@ -190,7 +190,8 @@ class TableauScheme {
       }
       FDE_UNROLL
       for (int k = 0; k < kTableauBlock; ++k) {
-        const int64_t row = lesser(first + phase + k, table.rows - 1);
+        if (phase + k >= count) break;
+        const int64_t row = first + phase + k;
         sums[k] += table.factor(row, Table::kOfFirst) * first_value;
         sums[k] += table.factor(row, Table::kOfDrift) * drift;
         planes.set(kFar + phase + k, sums[k] + table.factor(row, Table::kOfStart) * y0);
@@ -258,7 +259,9 @@ class TableauAdjoint {
       for (int k = 0; k < kTableauBlock; ++k) sums[k] += weights[k] * gradient;
     }
     FDE_UNROLL
-    for (int k = 0; k < kTableauBlock; ++k) self.planes_.set(table.rows + k, sums[k]);
+    for (int k = 0; k < kTableauBlock; ++k) {
+      if (first + k < table.values) self.planes_.set(table.rows + k, sums[k]);
+    }
   }
 
   const Table& table_;

@@ -112,6 +112,7 @@ class Tableau(Scheme):
                 "offsets": on_device(self.offsets, device),
                 "times": on_device(self.nodes, device),
                 "is_gauged": self.is_gauged,
+                "table_size": len(self.coefficients),
                 "gate_count": 0,
             }
         keep_if_captured(y0, self._arguments[key])
