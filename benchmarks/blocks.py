@@ -216,7 +216,7 @@ def methods(device: str) -> None:
             row += [duration(times[0]), *(f"{gain:.2f}x" for gain in own), *[""] * (2 - len(own))]
             gains += own
         rows.append([*row, "1x", verdict(min(gains) >= 1)])
-    columns = ["fdeint", "gain", "of the adjoint"]
+    columns = ["fdeint", "gain", "adjoint's gain"]
     header = ["f", "method", *(f"{n} steps: {x}" for n in (STEPS, 4) for x in columns), "target"]
     print_table("fdefast.compat, beside the faster of torchfde's modes", [*header, ""], rows)
 
