@@ -19,6 +19,7 @@ SOLVERS: dict[str, Solver] = {
     "pece": functools.partial(fdefast.solve, method="pece"),
     "pece, native=False": functools.partial(fdefast.solve, method="pece", native=False),
     "default": fdefast.solve,
+    "default, native=False": functools.partial(fdefast.solve, native=False),
 }
 
 
@@ -57,6 +58,8 @@ def check(task: Callable[[Workload, Solver, str], Step], work: Workload, device:
         torch.cat([x.flatten() for x in task(start, solver, device)()])
         for solver in (SOLVERS["pece"], FDEint)
     )
+    known = theirs.isfinite()  # FDEint's second derivative in the order alone is NaN
+    ours, theirs = ours[known], theirs[known]
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max().item())
 
 

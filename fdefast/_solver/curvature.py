@@ -80,22 +80,25 @@ class CollocationCurvature:
                 for of_check in (False, True)[: 1 + bool(plan.check_stages)]
             ]
             own, *checks = [self._product_of(side, directions) for side in self._sides]
-            if not checks:
-                return own
-            sizes, errors = _sizes(own), _sizes(added(own, _times(checks[0], -1)))
-            if self._sides[0].moves_kinks:
-                allowed = np.inf if halvings >= _MOST_KINKED_HALVINGS else _KINKED_SHARE * sizes
-                if (errors <= allowed).all():
-                    return own
-            elif (errors <= self._share * sizes).all() or (
-                errors <= self._share * sizes + _ABOVE_NOISE * self._noise(own, directions)
-            ).all():
+            if not checks or self._agrees(own, checks[0], directions, halvings):
                 return own
         raise SolverError(
             "the second derivative cannot be held to its tolerance. A second derivative of f may "
             "be singular, as that of y**1.5 is at zero. Smooth f, raise rtol"
             f"{or_wider(launcher.side.dtype)}; or pass h.",
             plan.t0,
+        )
+
+    def _agrees(
+        self, own: Gradients, check: Gradients, directions: Gradients, halvings: int
+    ) -> bool:
+        differences = added(own, _times(check, -1))
+        if self._sides[0].moves_kinks:
+            errors, is_last = _sums(differences), halvings >= _MOST_KINKED_HALVINGS
+            return bool((errors <= (np.inf if is_last else _KINKED_SHARE * _sums(own))).all())
+        excess = _sizes(differences) - self._share * _sizes(own)
+        return bool(
+            (excess <= 0).all() or (excess <= _ABOVE_NOISE * self._noise(own, directions)).all()
         )
 
     def _noise(self, own: Gradients, directions: Gradients) -> np.ndarray:
@@ -132,3 +135,9 @@ def _sizes(product: Gradients) -> np.ndarray:
     """The largest entry of the outputs' change, and that of all the rest."""
     change, *others = [0.0 if x is None else largest_entry(x) for x in product]
     return np.array([change, np.max(others)])
+
+
+def _sums(product: Gradients) -> np.ndarray:
+    """The same for sums of magnitudes, which the few entries that graze a kink do not rule."""
+    change, *others = [0.0 if x is None else x.abs().sum().item() for x in product]
+    return np.array([change, sum(others)])
