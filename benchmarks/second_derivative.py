@@ -1,6 +1,7 @@
 """A gradient penalty and a Hessian-vector product, each with its solve, beside FDEint."""
 
 import functools
+import random
 from collections.abc import Callable, Sequence
 
 import torch
@@ -63,7 +64,40 @@ def check(task: Callable[[Workload, Solver, str], Step], work: Workload, device:
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max().item())
 
 
-def run(device: str) -> None:
+def random_product(
+    seed: int, activation: Callable[..., torch.Tensor], dtype: torch.dtype, **options: float
+) -> torch.Tensor:
+    """Of the Hessian of a small random network, in y0, the order and the weights."""
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    width, hidden = draw.choice([1, 2, 4]), draw.choice([4, 16, 32])
+    t = torch.linspace(0, draw.choice([0.5, 2, 5]), draw.choice([2, 11, 51]), dtype=torch.float64)
+    values = [torch.randn(draw.choice([1, 4]), width), torch.tensor(draw.uniform(0.3, 0.99))]
+    values += [torch.randn(width, hidden), torch.randn(hidden)]
+    values += [torch.randn(hidden, width) / hidden**0.5]
+    direction = [torch.randn_like(x).to(dtype) for x in values]
+    y0, alpha, W, b, V = learnt = [x.to(dtype).requires_grad_() for x in values]
+    y = fdefast.solve(lambda t, y: activation(y @ W + b) @ V - y, t, y0, alpha, **options)
+    gradients = torch.autograd.grad(y.sin().sum(), learnt, create_graph=True)
+    return torch.cat([x.flatten() for x in torch.autograd.grad(gradients, learnt, direction)])
+
+
+def error_table() -> None:
+    rows, seeds = [], range(40)
+    for activation in (torch.tanh, torch.relu):
+        exact = [random_product(seed, activation, torch.float64, rtol=1e-11) for seed in seeds]
+        for dtype in (torch.float32, torch.float64):
+            errors = [
+                (random_product(seed, activation, dtype) - x).abs().max() / x.abs().max()
+                for seed, x in zip(seeds, exact, strict=True)
+            ]
+            figures = [f"{torch.stack(errors).quantile(q):.0e}" for q in (0.5, 0.9, 1)]
+            rows.append([f"{activation.__name__}, {dtype}", *figures])
+    header = ["network", "median", "nine in ten", "worst"]
+    print_table("The default method's error, over the largest entry", header, rows)
+
+
+def speed_tables(device: str) -> None:
     for title, task in (("A gradient penalty", penalty), ("A Hessian's product", hessian_product)):
         rows = []
         for name, work in WORKLOADS.items():
@@ -76,3 +110,10 @@ def run(device: str) -> None:
             cells = [f"{duration(time)}, {peer / time:.1f}x" for time in ours]
             rows.append([name, duration(peer), *cells, f"1x {verdict(max(ours) <= peer)}"])
         print_table(title, ["workload", "FDEint", *SOLVERS, "target"], rows)
+
+
+def run(device: str, *sections: str) -> None:
+    if not sections or "speed" in sections:
+        speed_tables(device)
+    if not sections or "errors" in sections:
+        error_table()

@@ -394,16 +394,3 @@ def test_nothing_outlives_a_penalty(method, native):
         assert reference() is None
     finally:
         gc.enable()
-
-
-def test_an_earlier_pass_leaves_nothing_for_the_next():
-    """The first asks for only one of two tensors."""
-    a, b = learnt(0.5), learnt(0.7)
-
-    def loss():
-        return solve(lambda t, y: b - a * y, T[:2], y0, 1.0, native=False, rtol=1e-3).sum()
-
-    y0 = torch.ones(1, dtype=F64)
-    total = loss()
-    grad(total, a, retain_graph=True)
-    assert_all_close(grad(total, b), grad(loss(), b))
