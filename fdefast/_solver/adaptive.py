@@ -10,11 +10,7 @@ from .. import _switches
 from .._kernels.compiled_loop import Recorded
 from .._kernels.graph_field import GraphProgram
 from . import adams, tuning
-from .collocation import (
-    collocation_refusal,
-    states_by_collocation,
-    way_to_f,
-)
+from .collocation import collocation_refusal, states_by_collocation, way_to_f
 from .compiled import needs_gradient
 from .explicit import loop_refusal
 from .launcher import Wanted

@@ -5,8 +5,10 @@ import torch
 from torch import Tensor
 
 from ..._kernels.compiled_loop import Recorded
+from ..._kernels.graph_field import GraphProgram
 from ..._switches import Traits
 from ..explicit import torch_only
+from ..grid import memory_of
 from ..late_binding import frozen
 from ..launcher import Wanted
 from ..path import note_work
@@ -18,6 +20,7 @@ from .sides import CalledSide, CompiledSide, Side, Solved, leaf
 from .values import checked_values
 from .weights import Adams
 
+_KEPT_STATES = 6  # for each step, at most: the points of two solves, and the adjoint's rows
 _PROBES = 21  # times across the span, so that one falls into any pulse a twentieth of it wide
 
 
@@ -48,12 +51,10 @@ def attempt(
     report: Progress,
 ) -> Tensor | None:
     """The states, or None if the problem needs collocation. Without `recorded`, f is called."""
-    problem, tuning = plan.problem, plan.tuning.adams
+    problem = plan.problem
     if traits.is_only_opaque and _may_read_time(plan):
         return None
-    is_cheap = recorded is not None and problem.y0.is_cpu
-    most_steps = tuning.most_compiled_steps if is_cheap else tuning.most_steps
-    ladder = Ladder(plan, traits, problem.alpha.item(), most_steps)
+    ladder = Ladder(plan, traits, problem.alpha.item(), _most_steps(plan, recorded, any(wanted)))
     own = problem
     if any(wanted):
         y0, dy0, alpha, samples = map(leaf, (problem.y0, problem.dy0, problem.alpha, plan.samples))
@@ -72,13 +73,21 @@ def attempt(
     found = checked_values(plan, ladder, solve)
     if found is None:
         return None
-    states, kept = found.solved.states, found.steps
-    note_work(
-        kept, sum(steps) - kept, ladder.rule.stages * sum(steps) + len(steps) + (not recorded)
-    )
+    evaluations = ladder.rule.stages * sum(steps) + len(steps) + (not recorded)  # and the survey
+    note_work(found.steps, sum(steps) - found.steps, evaluations)
     if any(wanted):
         return attach_gradients(plan, own, side, traits, wanted, ladder, found)
-    return states
+    return found.solved.states
+
+
+def _most_steps(plan: Plan, recorded: Recorded | None, differentiates: bool) -> int:
+    y0, tuning = plan.problem.y0, plan.tuning.adams
+    most, numbers = tuning.most_steps, y0.numel() * (_KEPT_STATES if differentiates else 1)
+    if recorded and not isinstance(recorded.program, GraphProgram):
+        most = tuning.most_compiled_steps if y0.is_cpu else most
+        if differentiates and recorded.program.graph.kinks:  # gates need a whole tape
+            numbers += len(y0) * recorded.program.size.slots
+    return int(min(most, memory_of(y0.device) / 2 / (numbers * y0.itemsize)))
 
 
 def _may_read_time(plan: Plan) -> bool:
