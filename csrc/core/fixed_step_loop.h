@@ -99,7 +99,7 @@ struct FixedStepSolve : FixedStepLoop<T, Method> {
 
   const T *y0, *drift;
   T* states;  // (batch, outputs, width)
-  T* growth;  // (kGrowthRows, batch, width)
+  T* growth;  // (growth_rows, batch, width)
   int gate_count;
   const int64_t* gates;  // where each starts in the saved registers, and its size
 
@@ -108,7 +108,7 @@ struct FixedStepSolve : FixedStepLoop<T, Method> {
         y0(call.array<T>("y0", batch * width)),
         drift(call.optional<T>("drift", batch * width)),
         states(call.array<T>("states", batch * method.outputs * width)),
-        growth(call.output<T>("growth", kGrowthRows * batch * width)),
+        growth(call.output<T>("growth", method.growth_rows * batch * width)),
         gate_count(Method::kIsTableau ? call.integer("gate_count") : 0),
         gates(call.array<int64_t>("gates", 2 * gate_count)) {
     require(!gate_count || (this->tape && evaluations == method.steps + 1),
@@ -171,7 +171,7 @@ struct FixedStepSolve : FixedStepLoop<T, Method> {
         });
       }
     }
-    for (int which = 0; which < kGrowthRows; ++which) {
+    for (int which = 0; which < method.growth_rows; ++which) {
       this->write_plane(team, tile, growth, which, [&](int i) { return scheme(i).growth(which); });
     }
     return true;
@@ -183,12 +183,12 @@ struct FixedStepAdjoint : FixedStepLoop<T, Method> {
   using Loop = FixedStepLoop<T, Method>;
   using Loop::by_evaluation, Loop::input_count;
   using Loop::program, Loop::method, Loop::batch, Loop::width, Loop::columns;
-  static constexpr int kTotals = Method::kTotals, kLongestSum = 256;
+  static constexpr int kLongestSum = 256;
 
   const T* states_gradient;
   int64_t gradient_count;
   double* gradients;      // (tasks, gradient_count): each task's share for the matrices
-  T* totals;              // (kTotals, batch, width)
+  T* totals;              // (totals, batch, width)
   T* inputs_gradient;     // (batch, input_count, inputs)
   T* constants_gradient;  // (batch, constants)
   // Where a tableau needs its gradient: (rows, batch, width) and (evaluations, batch, width).
@@ -200,7 +200,7 @@ struct FixedStepAdjoint : FixedStepLoop<T, Method> {
         states_gradient(call.array<T>("states_gradient", batch * method.outputs * width)),
         gradient_count(call.integer("gradient_count") + kLanes<T>),
         gradients(call.output<double>("gradients", program.tasks * gradient_count)),
-        totals(call.output<T>("totals", kTotals * batch * width)),
+        totals(call.output<T>("totals", method.totals() * batch * width)),
         inputs_gradient(
             program.input_gradient < 0
                 ? nullptr
@@ -308,7 +308,7 @@ struct FixedStepAdjoint : FixedStepLoop<T, Method> {
     finish_inputs(0);
 
     tile.read(team, spare, states_gradient, stride, width, true);
-    for (int which = 0; which < kTotals; ++which) {
+    for (int which = 0; which < method.totals(); ++which) {
       this->write_plane(team, tile, totals, which, [&](int i) {
         const V total = adjoint(i).total(which);
         return which == 0 ? total + load(spare + i) + load(point_gradient + i) : total;

@@ -148,7 +148,7 @@ class SchemeAdjoint : public SchemeMemory<T, Stages, true, 2, 3> {
 // The method of a loop or a step kernel: even steps, and an order for each column if need be.
 template <class T>
 struct ModeSums : Schedule {
-  static constexpr int kTotals = SchemeAdjoint<T, 1>::kTotals;
+  static constexpr int growth_rows = kGrowthRows;
   static constexpr bool kIsTableau = false;
 
   HistoryTables<T> tables;
@@ -173,6 +173,7 @@ struct ModeSums : Schedule {
     return {index, steps};
   }
   FDE_DEVICE double time(int64_t n) const { return t0 + rounded_product(h, double(n)); }
+  FDE_INLINE static constexpr int totals() { return SchemeAdjoint<T, 1>::kTotals; }
   FDE_DEVICE int order(int64_t column) const { return order_index[column]; }
 
   int64_t forward_bytes(int64_t columns) const {

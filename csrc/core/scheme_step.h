@@ -51,8 +51,8 @@ struct SchemeStep : StepArguments<T, Method> {
         drift(call.optional<T>("drift", columns)),
         point(call.optional<T>("point", columns)),
         states(call.array<T>("states", method.outputs * columns)),
-        growth(row + 1 == method.rows ? call.output<T>("growth", kGrowthRows * columns) : nullptr) {
-  }
+        growth(row + 1 == method.rows ? call.output<T>("growth", method.growth_rows * columns)
+                                      : nullptr) {}
 
   FDE_DEVICE void operator()(Team& team) const { method.stages > 1 ? run<2>(team) : run<1>(team); }
 
@@ -70,7 +70,7 @@ struct SchemeStep : StepArguments<T, Method> {
       const Pack<T> next = scheme.advance(own, f ? load(f + column, count) : Pack<T>{});
       if (point) store(point + column, next, count);
       if (state) store(state + column, next, count);
-      for (int which = 0; growth && which < kGrowthRows; ++which) {
+      for (int which = 0; growth && which < method.growth_rows; ++which) {
         store(growth + which * columns + column, scheme.growth(which), count);
       }
     });
@@ -91,7 +91,7 @@ struct SchemeStepAdjoint : StepArguments<T, Method> {
         point_gradient(call.optional<T>("point_gradient", columns)),
         states_gradient(call.optional<T>("states_gradient", method.outputs * columns)),
         f_gradient(call.array<T>("f_gradient", row < method.evaluations ? columns : 0)),
-        totals(row == 0 ? call.output<T>("totals", Method::kTotals * columns) : nullptr) {}
+        totals(row == 0 ? call.output<T>("totals", method.totals() * columns) : nullptr) {}
 
   FDE_DEVICE void operator()(Team& team) const { method.stages > 1 ? run<2>(team) : run<1>(team); }
 
@@ -108,7 +108,7 @@ struct SchemeStepAdjoint : StepArguments<T, Method> {
       const Pack<T> of_f = adjoint.retreat(own, gradient);
       if (f_gradient) store(f_gradient + column, of_f, count);
       if (f) adjoint.observe(load(f + column, count));
-      for (int which = 0; totals && which < Method::kTotals; ++which) {
+      for (int which = 0; totals && which < method.totals(); ++which) {
         store(totals + which * columns + column, adjoint.total(which), count);
       }
     });

@@ -54,7 +54,6 @@ class TableauAdjoint;
 template <class T>
 struct Tableau : Schedule {
   enum Factor { kOfStart, kOfDrift, kOfFirst, kOfNewest, kFactors };
-  static constexpr int kTotals = 2;  // the gradients of y0 and the drift
   static constexpr bool kIsTableau = true;
 
   struct Row {
@@ -62,8 +61,9 @@ struct Tableau : Schedule {
     int stage;
   };
 
-  int64_t values;          // of f, at states
-  bool is_gauged;          // fully, as "euler" or "pece"; otherwise for the peak alone
+  int64_t values;   // of f, at states
+  int growth_rows;  // that are gauged: none, as far as the peak or, for "euler" and "pece", all
+  bool has_drift;
   const int64_t* offsets;  // w[r] starts at weights + offsets[r]. Rows may overlap.
   const T *factors, *weights;
   const double* times;
@@ -71,7 +71,8 @@ struct Tableau : Schedule {
   Tableau(Call& call, int64_t)
       : Schedule(call),
         values(ceil_div(evaluations, stages)),
-        is_gauged(call.integer("is_gauged")),
+        growth_rows(call.integer("growth_rows")),
+        has_drift(call.integer("has_drift")),
         offsets(call.array<int64_t>("offsets", rows)),
         factors(call.array<T>("table", call.integer("table_size"))),
         weights(factors + rows * kFactors),
@@ -88,6 +89,7 @@ struct Tableau : Schedule {
   }
   FDE_DEVICE double time(int64_t n) const { return times[n]; }
   FDE_DEVICE T factor(int64_t row, Factor which) const { return factors[row * kFactors + which]; }
+  FDE_INLINE int totals() const { return 1 + has_drift; }  // the gradients of y0 and the drift
   FDE_DEVICE int order(int64_t) const { return 0; }
 
   int64_t forward_bytes(int64_t columns) const {
@@ -123,11 +125,14 @@ class TableauScheme {
 
   template <class F>
   FDE_DEVICE void start(V y0, V drift, F) const {
+    // A plane that is never touched costs no memory.
+    if (table_.has_drift) planes_.set(kDrift, drift);
+    if (!table_.growth_rows) return planes_.set(kStart, y0);
     Gauge<T, Planes<T>>::start(planes_, y0);
+    if (table_.growth_rows < kGrowthRows) return;
     planes_.set(kVariation, V{});
     planes_.set(kLastError, V{});
     planes_.set(kDefect, V{});
-    planes_.set(kDrift, drift);
     planes_.set(kBefore, y0);
   }
 
@@ -137,9 +142,9 @@ class TableauScheme {
     if (is_evaluated && row.stage == 0) planes_.set(first_value_ + row.n, f);
     const int64_t first = row.n / kTableauBlock * kTableauBlock;
     const int phase = (row.n - first) * table_.template per_step<Stages>() + row.stage;
-    if (phase == 0) begin_block(*this, row.index, lesser(first, table_.values));
+    if (phase == 0 && first > 0) begin_block(*this, row.index, lesser(first, table_.values));
     const T* weights = table_.weights + table_.offsets[row.index];
-    V y = planes_.stream(kFar + phase);
+    V y = first > 0 ? planes_.stream(kFar + phase) : initial_terms(row.index);
     for (int64_t n = first; n < lesser(row.n + 1, table_.values); ++n) {
       y += weights[n] * planes_.stream(first_value_ + n);
     }
@@ -152,10 +157,16 @@ class TableauScheme {
   FDE_DEVICE V growth(int which) const { return math::abs(planes_.get(which)); }
 
  private:
+  FDE_DEVICE V initial_terms(int64_t row) const {
+    V sum = table_.factor(row, Table::kOfFirst) * planes_.get(first_value_);
+    if (table_.has_drift) sum += table_.factor(row, Table::kOfDrift) * planes_.get(kDrift);
+    return sum + table_.factor(row, Table::kOfStart) * planes_.get(kStart);
+  }
+
   FDE_DEVICE void gauge(typename Table::Row row, V y, V f) const {
     auto gauge = [&] { return Gauge<T, Planes<T>>(planes_, row.n, table_.steps); };
-    if (!table_.is_gauged) {
-      if (row.stage + 1 == table_.stages) gauge().note_peak(y);
+    if (table_.growth_rows < kGrowthRows) {
+      if (table_.growth_rows && row.stage + 1 == table_.stages) gauge().note_peak(y);
     } else if (Stages == 1) {
       gauge().euler(y, planes_.get(kBefore));
       planes_.set(kBefore, y);
@@ -172,7 +183,7 @@ class TableauScheme {
   FDE_OUTLINE static void begin_block(const TableauScheme self, int64_t first, int64_t known) {
     const Table& table = self.table_;
     const Planes<T>& planes = self.planes_;
-    const V y0 = planes.get(kStart), drift = planes.get(kDrift);
+    const V y0 = planes.get(kStart), drift = table.has_drift ? planes.get(kDrift) : V{};
     const V first_value = planes.get(self.first_value_);
     const int count = lesser<int64_t>(kTableauBlock * table.stages, table.rows - first);
     for (int phase = 0; phase < count; phase += kTableauBlock) {
@@ -225,9 +236,11 @@ class TableauAdjoint {
     if (row.stage > 0) return table_.factor(row.index, Table::kOfNewest) * gradient;
     const int64_t first = row.n / kTableauBlock * kTableauBlock;
     const int64_t last = lesser(first + kTableauBlock, table_.values) - 1;
-    const int64_t top = last * table_.stages;
-    if (row.n == last) begin_block(*this, first, top + 1);
-    V sum = planes_.stream(table_.rows + row.n - first);
+    // Only a few rows may follow the last block, and then they are summed with its own.
+    const bool has_far = table_.rows > (first + kTableauBlock) * table_.stages;
+    const int64_t top = has_far ? last * table_.stages : table_.rows - 1;
+    if (has_far && row.n == last) begin_block(*this, first, top + 1);
+    V sum = has_far ? planes_.stream(table_.rows + row.n - first) : V{};
     for (int64_t r = top; r >= row.index; --r) {
       sum += table_.weights[table_.offsets[r] + row.n] * planes_.stream(r);
     }

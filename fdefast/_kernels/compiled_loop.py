@@ -46,6 +46,7 @@ class _Solve(torch.autograd.Function):
         ctx.executable = recorded.program.executable(y0, wanted, 0 if gated else scheme.evaluations)
         pool = ctx.executable.pool(tensors, recorded.numbers, y0)
         ctx.scheme, ctx.shared = scheme, scheme.arguments(y0)
+        ctx.shared["has_drift"] = drift is not None
         ctx.shared["input_rows"] = 0 if inputs is None else len(inputs)
         ctx.shared["inputs_by_evaluation"] = are_by_evaluation(inputs, scheme)
         if wanted and gated:

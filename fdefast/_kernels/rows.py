@@ -21,9 +21,9 @@ class Common(NamedTuple):
     y0: torch.Tensor | None  # where a tableau needs its gradient
 
     @staticmethod
-    def of(scheme: Scheme, y0: torch.Tensor) -> "Common":
+    def of(scheme: Scheme, y0: torch.Tensor, has_drift: bool) -> "Common":
         arguments = native.fixed(scheme.arguments(y0))
-        arguments["columns"] = y0.numel()
+        arguments.update(columns=y0.numel(), has_drift=has_drift)
         learns_table = scheme.coefficients.requires_grad and isinstance(scheme, Tableau)
         start = y0.detach().clone() if learns_table else None
         return Common(scheme, arguments, y0.dtype, y0.device, y0.shape, start)
@@ -33,7 +33,7 @@ class Forward:
     """`advance` takes each evaluation in turn, and then `finish` gives the result."""
 
     def __init__(self, scheme: Scheme, y0: torch.Tensor, drift: torch.Tensor | None) -> None:
-        self.common, y0 = Common.of(scheme, y0), y0.detach()
+        self.common, y0 = Common.of(scheme, y0, drift is not None), y0.detach()
         self.states = native.empty((scheme.outputs, *y0.shape), y0)
         self.states[0] = y0
         own = {"states": self.states, "y0": y0, "drift": drift}
@@ -46,6 +46,7 @@ class Forward:
         arguments["f"], arguments["point"], arguments["row"] = f, point, row
         if made := native.run(self._kernel, common.dtype, common.device, arguments):
             arguments |= native.fixed(made)
+            self._made = made
         arguments["f"] = arguments["point"] = None
 
     def finish(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,7 +54,7 @@ class Forward:
         scheme = self.common.scheme
         for row in range(scheme.evaluations, scheme.rows):
             self.advance(row, None, None)
-        growth, self._arguments = self._arguments["growth"].tensor, {}
+        growth, self._arguments, self._made = self._made["growth"], {}, {}
         return self.states, growth.view(-1, *self.common.shape)
 
 

@@ -82,7 +82,8 @@ class _Advance(torch.autograd.Function):
         if shared.keeps_values:
             ctx.save_for_backward(f)
         point = torch.empty_like(f)
-        shared.forward.advance(evaluation, f, point)  # type: ignore[union-attr]
+        is_used = evaluation + 1 < shared.common.scheme.evaluations  # the last only links the nodes
+        shared.forward.advance(evaluation, f, point if is_used else None)  # type: ignore[union-attr]
         return point
 
     @staticmethod
@@ -108,7 +109,7 @@ def _retreat(ctx: Any, gradient: torch.Tensor | None, adjoint: Backward | Transp
         common = shared.common
         f_gradient = torch.empty(common.shape, dtype=common.dtype, device=common.device)
     else:
-        gradient = gradient.contiguous()
+        gradient = gradient.to_dense().contiguous()  # f may have made it sparse
         f_gradient = torch.empty_like(gradient)
     adjoint.retreat(evaluation, gradient, f, f_gradient)
     if evaluation > 0:

@@ -43,10 +43,13 @@ class Tableau(Scheme):
         weights: torch.Tensor,
         offsets: np.ndarray,
         slots: np.ndarray,
-        is_gauged: bool = False,
+        gauged: int = 0,
     ) -> None:
-        """Row r has the weights from `offsets[r]` on, and is output `slots[r]`, or -1."""
-        self.nodes, self.offsets, self.slots, self.is_gauged = nodes, offsets, slots, is_gauged
+        """Row r has the weights from `offsets[r]` on, and is output `slots[r]`, or -1.
+
+        The solve gives the first `gauged` fields of its Growth.
+        """
+        self.nodes, self.offsets, self.slots, self.gauged = nodes, offsets, slots, gauged
         self.steps, self.stages, self.evaluations = len(nodes) - 1, stages, evaluations
         self.rows, self.outputs = len(offsets), max(int(slots.max()), 0) + 1
         self.coefficients = torch.cat([factors.flatten(), weights, weights.new_zeros(_SPARE)])
@@ -54,7 +57,7 @@ class Tableau(Scheme):
 
     @staticmethod
     def of_convolution(
-        grid: Steps, weights: Convolution, kept: np.ndarray | None, is_gauged: bool = False
+        grid: Steps, weights: Convolution, kept: np.ndarray | None, gauged: int = 0
     ) -> "Tableau":
         count, stages = grid.count, grid.stages
         start, first, newest = torch.broadcast_tensors(*weights[1:])
@@ -66,7 +69,7 @@ class Tableau(Scheme):
         slots = slots_of(grid, nodes if kept is None else kept)
         lags = weights.lags.flip(1).flatten()
         times = grid.t0 + grid.h * nodes
-        return Tableau(times, stages, len(slots), factors, lags, offsets, slots, is_gauged)
+        return Tableau(times, stages, len(slots), factors, lags, offsets, slots, gauged)
 
     def with_coefficients(self, coefficients: torch.Tensor) -> Scheme:
         other = copy.copy(self)
@@ -111,7 +114,7 @@ class Tableau(Scheme):
                 "table": self.coefficients.detach().to(y0),
                 "offsets": on_device(self.offsets, device),
                 "times": on_device(self.nodes, device),
-                "is_gauged": self.is_gauged,
+                "growth_rows": self.gauged,
                 "table_size": len(self.coefficients),
                 "gate_count": 0,
             }

@@ -212,6 +212,7 @@ class Transposed:
     """
 
     def __init__(self, common: Common, make_stepper: MakeStepper, y0: Tensor | None) -> None:
+        common = common._replace(arguments=common.arguments | {"has_drift": True})  # always given
         self.record, self._adjoint, self._y0 = _Record(common, make_stepper), Backward(common), y0
         self._outputs: Tensor | None = None
         self._link: Tensor | None = None

@@ -91,7 +91,7 @@ def run_called(
         point = stepper.advance(value)
         if report:
             report(evaluation / scheme.evaluations)
-        if check and (evaluation + 1) % _FINITE_CHECKS == 0:
+        if check and (evaluation + 1) % _FINITE_CHECKS == 0 and evaluation + 1 < scheme.evaluations:
             check(point, stepper, max(0, scheme.index(evaluation - _FINITE_CHECKS)))
     return Solution(*stepper.finish())
 

@@ -41,15 +41,16 @@ def states_on_grid(
     `kept` lists the points, from the first to the last, if not all are wanted. `weights` replace
     those of "euler" or "pece"; such a scheme is not judged for stability.
     """
+    is_judged = is_judged and weights is None
     inputs: torch.Tensor | None
     if problem.jumps and steps.stages == 2:
         sides = BothSides(problem, problem.jumps, steps)
         problem, inputs = sides.problem(is_called=False), sides.at_points
-        run = _run(problem, steps, sides.at_evaluations, native, kept, weights, kind)
+        run = _run(problem, steps, sides.at_evaluations, native, kept, weights, is_judged, kind)
         run.problem = problem = sides.problem(is_called=bool(run.refusal))
     else:
         inputs = _inputs(problem, steps)
-        run = _run(problem, steps, inputs, native, kept, weights, kind)
+        run = _run(problem, steps, inputs, native, kept, weights, is_judged, kind)
     note_path(run.refusal, native)
     with progress_bar(steps.count, "step") if progress else contextlib.nullcontext() as report:
         result = _solution(run, steps, report)
@@ -58,11 +59,12 @@ def states_on_grid(
     def integrate(problem: Problem, steps: Steps, inputs: torch.Tensor) -> Solution:
         nonlocal evaluations
         evaluations += steps.count * steps.stages
-        again = _run(problem, steps, inputs, False if run.refusal else None, None, weights)
+        again = _run(
+            problem, steps, inputs, False if run.refusal else None, None, weights, is_judged
+        )
         return _solution(again, steps, None)
 
-    compiled, is_judged = not run.refusal, is_judged and weights is None
-    check_stability(problem, steps, inputs, result, integrate, compiled, is_judged)
+    check_stability(problem, steps, inputs, result, integrate, not run.refusal, is_judged)
     note_work(steps.count, 0, evaluations)
     return result.states
 
@@ -80,13 +82,14 @@ def _run(
     native: bool | None,
     kept: np.ndarray | None,
     weights: Convolution | None,
+    is_judged: bool,
     kind: type[Run] = Run,
 ) -> Run:
     scheme: Scheme
     if weights is not None:
         scheme = Tableau.of_convolution(steps, weights, kept)
     elif _sums_directly(problem, steps):
-        scheme = even_tableau(steps, problem.alpha, kept)
+        scheme = even_tableau(steps, problem.alpha, kept, is_judged)
     else:
         scheme = Modes(steps, problem.alpha, kept)
     drift = None if problem.dy0 is None else problem.dy0 * steps.h

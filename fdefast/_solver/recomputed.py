@@ -30,7 +30,7 @@ def retreat(
     repeat: Repeat,
 ) -> Found:
     """`needed` goes with `Found.start`. One graph of f is alive at a time."""
-    adjoint = Backward(Common.of(scheme, y0))
+    adjoint = Backward(Common.of(scheme, y0, has_drift=needed[1]))
     adjoint.take(cotangent.transpose(0, 1).contiguous())
     totals: Flow = [None] * len(edges)
     others: list[Sequence[Tensor | None]] = []

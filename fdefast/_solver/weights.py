@@ -7,24 +7,35 @@ import torch
 
 from .._kernels.scheme import Steps, first_weight
 from .._kernels.tableau import Convolution, Tableau
+from .growth import Growth
 
 
-def even_tableau(steps: Steps, alpha: torch.Tensor, kept: np.ndarray | None) -> Tableau:
+def even_tableau(
+    steps: Steps, alpha: torch.Tensor, kept: np.ndarray | None, is_judged: bool
+) -> Tableau:
     """For one order. A training loop with a fixed one gets the same table again."""
+    points = None if kept is None else tuple(kept.tolist())
     if alpha.requires_grad and torch.is_grad_enabled():
-        return _even_tableau(steps, alpha.to("cpu", torch.float64), kept)
-    return _remembered(steps, alpha.item(), None if kept is None else tuple(kept.tolist()))
+        return _even_tableau(steps, alpha, points, is_judged)
+    return _remembered(steps, alpha.item(), points, is_judged)
 
 
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
-def _remembered(steps: Steps, alpha: float, kept: tuple[int, ...] | None) -> Tableau:
-    order = torch.tensor(alpha, dtype=torch.float64, device="cpu")
-    return _even_tableau(steps, order, None if kept is None else np.array(kept))
+def _remembered(
+    steps: Steps, alpha: float, kept: tuple[int, ...] | None, is_judged: bool
+) -> Tableau:
+    return _even_tableau(
+        steps, torch.tensor(alpha, dtype=torch.float64, device="cpu"), kept, is_judged
+    )
 
 
-def _even_tableau(steps: Steps, alpha: torch.Tensor, kept: np.ndarray | None) -> Tableau:
-    return Tableau.of_convolution(steps, product_rules(steps, alpha), kept, is_gauged=True)
+def _even_tableau(
+    steps: Steps, alpha: torch.Tensor, kept: tuple[int, ...] | None, is_judged: bool
+) -> Tableau:
+    weights = product_rules(steps, alpha.to("cpu", torch.float64))
+    points = None if kept is None else np.array(kept)
+    return Tableau.of_convolution(steps, weights, points, is_judged * len(Growth._fields))
 
 
 def product_rules(steps: Steps, alpha: torch.Tensor) -> Convolution:

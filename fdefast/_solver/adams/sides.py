@@ -19,7 +19,6 @@ from ..._kernels.rows import Forward
 from ..._switches import FrontWatch, Traits
 from ..autograd_graphs import Edge
 from ..explicit import run_compiled
-from ..growth import Growth
 from ..interpolation import interpolate
 from ..launcher import Wanted
 from ..plan import Plan
@@ -27,7 +26,7 @@ from ..problem import Problem
 from ..progress import Progress
 from ..recomputed import retreat
 from .gates import HatGates
-from .weights import Adams
+from .weights import Adams, Peaks
 
 _FINITE_CHECKS = 16  # evaluations apart, to end an unstable solve early
 Gradients = list[Tensor | None]  # of y0, dy0, the order, the samples of u, and then f's tensors
@@ -35,7 +34,7 @@ Gradients = list[Tensor | None]  # of y0, dy0, the order, the samples of u, and 
 
 class Solved(NamedTuple):
     states: Tensor  # (batch, outputs, ...)
-    growth: Growth  # of which only the start and the peaks are gauged
+    growth: Peaks
     points: Tensor | None = None  # at which a called f was evaluated
 
 
@@ -90,7 +89,7 @@ class CompiledSide:
         problem, tableau = self._problem, method.tableau()
         inputs = _inputs_at_nodes(self._plan, problem.samples, method)
         result = run_compiled(self._recorded, tableau, problem.y0, problem.dy0, inputs, report)
-        return Solved(result.states, Growth(*result.growth))
+        return Solved(result.states, Peaks(*result.growth))
 
     def gradients(self, method: Adams, points: Tensor | None, cotangent: Tensor) -> Gradients:
         problem, tableau = self._problem, method.tableau(self._wanted.order)
@@ -145,7 +144,7 @@ class CalledSide:
             if report:
                 report(evaluation / tableau.evaluations)
         states, growth = forward.finish()
-        return Solved(states.transpose(0, 1).contiguous(), Growth(*growth), points)
+        return Solved(states.transpose(0, 1).contiguous(), Peaks(*growth), points)
 
     def gradients(
         self, method: Adams, points: Tensor | None, cotangent: Tensor

@@ -27,6 +27,14 @@ class Rule(NamedTuple):
     stages: int  # with two, f is evaluated again at the corrected state
 
 
+class Peaks(NamedTuple):
+    """The first fields of Growth."""
+
+    start: torch.Tensor
+    early_peak: torch.Tensor
+    peak: torch.Tensor
+
+
 def power_of(alpha: float) -> float:
     """That of t in tau."""
     return min(max(alpha, _LEAST_POWER), 1.0)
@@ -69,7 +77,16 @@ def _remembered(method: Adams) -> Tableau:
     last = stages * method.steps  # the evaluation at the last node, whose row is the first output
     slots = np.where(rows >= last, rows - last + 1, -1).astype(np.int32)
     offsets = rows * len(nodes)
-    return Tableau(method.t0 + nodes, stages, last + 1, factors, weights.flatten(), offsets, slots)
+    return Tableau(
+        method.t0 + nodes,
+        stages,
+        last + 1,
+        factors,
+        weights.flatten(),
+        offsets,
+        slots,
+        len(Peaks._fields),
+    )
 
 
 def _table(method: Adams, alpha: complex) -> tuple[np.ndarray, np.ndarray]:
