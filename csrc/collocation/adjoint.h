@@ -132,7 +132,7 @@ struct Adjoint {
     AdjointStepper& solution = *steppers[0];
     std::optional<Transfer> transfer;
     if (plan.check) transfer.emplace(solution.nodes, plan.check->nodes);
-    const Vector sizes = integrand ? column_sizes(tile, count) : Vector();
+    const Vector sizes = integrand ? column_sizes(tile, count, progress) : Vector();
     Vector weight_sums(sides.size() * jump_count);
     double largest_scaled_shift = kTiny;
 
@@ -256,10 +256,11 @@ struct Adjoint {
   }
 
   // The largest magnitude of each column; for one that stays zero, that of its tile.
-  Vector column_sizes(int64_t tile, size_t count) const {
+  Vector column_sizes(int64_t tile, size_t count, const Progress& progress) const {
     Vector sizes(count);
     const int s = plan.method.nodes.s;
     for (int64_t node = mesh.starts[tile] * s; node < mesh.starts[tile + 1] * s; ++node) {
+      progress.poll_after(count);
       for (size_t c = 0; c < count; ++c)
         sizes[c] = greater<double>(sizes[c], std::abs(sides[0].tape[node * kept + c]));
     }

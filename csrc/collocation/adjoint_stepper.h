@@ -35,7 +35,7 @@ class AdjointStepper {
         plan_(plan),
         field_(field),
         count_(columns.count()),
-        scheme_(method, plan.orders_from(first_row), count_, false),
+        scheme_(method, plan.orders_from(first_row), count_, false, sparsity.progress),
         modes_(scheme_, scheme_.order_of),
         solver_(scheme_, columns, plan.settings(true), sparsity),
         later_(s * n),

@@ -43,21 +43,37 @@ struct Failure {
   double time = 0;  // from the start
 };
 
+constexpr size_t kItemsBetweenPolls = 1024;  // a poll costs as much as a few dozen
+
 // Lets the caller see how far a tile is, and stop it. Whatever may take long polls.
 class Progress {
  public:
-  explicit Progress(Crew& crew) : crew_(crew) {}
+  explicit Progress(Crew& crew, double done = 0) : crew_(crew), done_(done) {}
 
   void report(double done) { done_ = done, poll(); }
   void poll() const {
     if (!crew_.proceed(done_)) throw Failure{kInterrupted};
   }
+  void poll_after(size_t items) const {
+    if (items > kItemsBetweenPolls) poll();
+  }
+  void poll_at(size_t item) const {
+    if (item % kItemsBetweenPolls == 0 && item > 0) poll();
+  }
 
  private:
   Crew& crew_;
-  double done_ = 0;
+  double done_;
 };
-constexpr int kItemsBetweenPolls = 1024;  // a poll costs as much as a few
+
+// As resize, with polls: fresh memory is slow to touch.
+template <class T>
+void grow(std::vector<T>& array, size_t size, const Progress& progress) {
+  constexpr size_t kAtOnce = (1 << 24) / sizeof(T);
+  if (size > array.capacity() && size > kAtOnce) array.reserve(greater(size, 2 * array.size()));
+  for (; array.size() + kAtOnce < size; progress.poll()) array.resize(array.size() + kAtOnce);
+  array.resize(size);
+}
 
 struct Columns {
   int rows, width;

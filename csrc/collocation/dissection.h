@@ -38,7 +38,7 @@ class Dissection {
       if (visits_[vertex] == kOrdered) continue;
       search_from(vertex, part);
       if (part.size() > kUncut) search_from(part.back(), part);  // from a far end
-      if (part.size() > kItemsBetweenPolls) progress_.poll();
+      progress_.poll_after(part.size());
       find_separator(part, separator);
       for (int own : separator) visits_[own] = kOrdered;
       const int children = separator.size() < part.size() ? dissect(part) : 0;

@@ -52,19 +52,34 @@ class Iterate {
     Vector size, rounding;
   } spread;
 
-  Iterate(const Scheme& scheme, Columns columns, IterationSettings settings,
-          const Progress& progress)
+  Iterate(const Scheme& scheme, Columns columns, IterationSettings settings)
       : scheme(scheme),
         columns(columns),
         settings(settings),
-        progress(progress),
+        progress(scheme.progress),
         s(scheme.s),
         n(columns.stride()),
         point(s * n),
         value(s * n),
         change(s * n),
         allowed(n),
-        floor(n) {}
+        floor(n) {
+    progress.poll_after(s * n);
+  }
+
+  // Makes `floor` of `spread`, whose sizes are estimates until Y has taken a change.
+  void set_floor(const Equations& e, bool has_changed) {
+    // The adjoint of a loss at a few points has tails that fall without end.
+    constexpr double kEndOfTails = 1e-24;
+    if (spread.rounding.empty()) return;
+    Vector sizes, largest;
+    has_changed ? measure(e, sizes, largest) : largest_of_rows(spread.size, largest);
+    for (size_t c = 0; c < n; ++c) {
+      spread.size[c] = lesser(spread.size[c], largest[c]);
+      floor[c] = lesser(spread.rounding[c], e.relative * spread.size[c]) +
+                 settings.linear * kEndOfTails * largest[c];
+    }
+  }
 
   void forget_spread() {
     if (!spread.rounding.empty()) spread.rounding.clear(), std::fill(floor.begin(), floor.end(), 0);
@@ -76,7 +91,7 @@ class Iterate {
   }
 
   void evaluate(const Equations& e, const double* y, double* out) const {
-    if (n > kItemsBetweenPolls / kMostStages) progress.poll();
+    progress.poll_after(s * n);
     e.f(y, out);
   }
 

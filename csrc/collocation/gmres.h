@@ -28,7 +28,7 @@ class Gmres {
     std::vector<Vector> triangle;
     Vector &next = b, right{length}, cosines, sines;
     for (; std::abs(right.back()) > target && steps < most; ++steps) {
-      if (steps == int(basis_.size())) basis_.emplace_back(size);
+      if (steps == int(basis_.size())) grow(basis_.emplace_back(), size, progress_);
       Vector& newest = basis_[steps];
       each_pack(size,
                 [&, factor = 1 / length](size_t i) { store(&newest[i], factor * load(&next[i])); });
@@ -68,7 +68,7 @@ class Gmres {
  private:
   // x -= factor y, and then x . z, in one pass.
   double subtract_and_dot(Vector& x, double factor, const Vector& y, const Vector& z) const {
-    if (x.size() > kItemsBetweenPolls * kWide) progress_.poll();
+    progress_.poll_after(x.size() / kWide);
     Wide sum{};
     each_pack(x.size(), [&](size_t i) {
       const Wide rest = load(&x[i]) - factor * load(&y[i]);

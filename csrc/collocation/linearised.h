@@ -91,10 +91,10 @@ struct Linearised final : Adjoint<T> {
   void forward(Crew& crew, ReverseField& field, int64_t tile, int64_t first, Columns own) const {
     const Nodes& nodes = plan.method.nodes;
     const size_t n = own.stride(), width = plan.width, count = own.count();
-    Scheme scheme(plan.method, plan.orders_from(first), count, slopes != nullptr);
-    Track track(scheme, scheme.order_of);
     Progress progress(crew);
     Sparsity sparsity(progress);
+    Scheme scheme(plan.method, plan.orders_from(first), count, slopes != nullptr, progress);
+    Track track(scheme, scheme.order_of);
     IterationSettings settings = plan.settings(false);
     settings.linear = settings.persists = true, settings.may_jump = false;
     StageSolver solver(scheme, own, settings, sparsity);

@@ -59,7 +59,7 @@ class Modes {
   }
 
  private:
-  void keep(int packs) { modes_.resize(size_t(packs_ = packs) * pitch_); }
+  void keep(int packs) { grow(modes_, size_t(packs_ = packs) * pitch_, scheme_.progress); }
   double* mode(int pack, size_t column) { return &modes_[pack * pitch_ + column * kWide]; }
 
   Wide coefficient(const Scheme::Reading& reading, int pack, size_t column) const {
@@ -91,6 +91,7 @@ class Modes {
       size_t c = 0;
       // Summing the lanes of a pack of columns together takes a third of the shuffles.
       for (; c + kWide <= columns_; c += kWide) {
+        scheme_.progress.poll_at(c);
         Wide squares[kStages][kWide];
         for (int lane = 0; lane < kWide; ++lane) {
           Wide sums[kStages] = {};
@@ -115,6 +116,7 @@ class Modes {
     with_stages(scheme_.s, [&](auto stages) {
       constexpr int kStages = stages;
       for (size_t c = 0; c < columns_; ++c) {
+        scheme_.progress.poll_at(c);
         Wide in[kStages];
         for (int j = 0; j < kStages; ++j) in[j] = splat(x[j * stride_ + c]);
         for (int pack = first; pack < packs_; ++pack) {

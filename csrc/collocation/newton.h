@@ -22,12 +22,7 @@ class Newton {
         sparse_(iterate, differences_, sparsity),
         gmres_(iterate.progress) {}
 
-  // Whether a sparse Jacobian is at hand, or GMRES has become slow enough to look for one.
-  bool prefers_factors() const {
-    return sparsity_.has_factors() ||
-           (!is_narrow() && !sparsity_.searches && gmres_.steps > kSlowGmres);
-  }
-
+  bool has_sparse_factors() const { return sparsity_.has_factors(); }
   bool is_sparse() const { return kind_ == kSparse; }
   bool only_preconditions() const { return kind_ == kSparse && !sparse_.is_exact(); }
   bool knows_stiffness() const { return sparsity_.has_factors() && sparse_.is_exact(); }
@@ -41,6 +36,13 @@ class Newton {
   void start_afresh() {
     drop_jacobian();
     differences_.try_other_steps();
+  }
+
+  // From sparse factors to dense ones, if f is narrow enough. Returns whether it did.
+  bool turn_to_pivoting() {
+    if (kind_ != kSparse || !has_dense_ || needs_pivoting_) return false;
+    drop_jacobian();
+    return needs_pivoting_ = true;
   }
 
   // The iteration has hardly gained. A Jacobian that only preconditions is not to blame.
@@ -59,9 +61,9 @@ class Newton {
   // Returns whether the Jacobian is as good as new. An exact sparse one is tested in the
   // first iteration, and after a slow one.
   bool update_factors(const Equations& e, bool is_first) {
-    if (kind_ == kSparse ? sparse_.is_outdated()
-                         : kind_ == kNone && sparsity_.is_filled && !fills_in_)
-      drop_jacobian(), fills_in_ = sparsity_.is_filled;
+    // The other solver may have changed the pattern.
+    if (kind_ == kSparse && sparse_.is_outdated()) drop_jacobian();
+    if (sparsity_.is_filled && !std::exchange(fills_in_, true)) drop_jacobian();
     const bool tests =
         (std::exchange(is_doubted_, false) || is_first) && has_jacobian_ && has_entries(kind_);
     if (tests || !has_jacobian_) differences_.set_steps(e);
@@ -69,7 +71,7 @@ class Newton {
     const bool fresh = !has_jacobian_;
     if (fresh) kind_ = probe(e), has_jacobian_ = true, age_ = 0;
     is_old_ = !fresh && !tests;
-    if (kind_ == kSparse) sparse_.update_factors();
+    kind_ == kSparse ? sparse_.update_factors() : iterate_.forget_spread();
     if (kind_ == kDense && (fresh || factored_version_ != iterate_.scheme.version)) {
       dense_.factor();
       factored_version_ = iterate_.scheme.version;
@@ -82,7 +84,10 @@ class Newton {
     const Kind kind = factored ? kind_ : kNone;
     precondition(kind, iterate_.change.data());
     if (kind == kDense && dense_.is_exact()) return true;
-    if (kind == kSparse && iterate_.spread.rounding.empty()) sparse_.find_floor(e);
+    if (kind == kSparse && iterate_.spread.rounding.empty()) {
+      if (!sparse_.find_spread(e)) return false;
+      iterate_.set_floor(e, false);
+    }
     const bool found =
         has_entries(kind) ? solve_with_entries(e, goal) : solve_with_differences(e, factored);
     if (gmres_.steps > kMostPlainSteps) see_slow_gmres();
@@ -100,8 +105,9 @@ class Newton {
  private:
   enum Kind { kNone, kDense, kSparse };
   static constexpr int kLongestJacobian[] = {30, 8};  // in solves; by whether the system is small
-  static constexpr int kSlowGmres = 10;               // steps
-  static constexpr int kMostPlainSteps = 30, kMostSteps = 500;  // before factors are tried; after
+  // GMRES's steps: before a wide f is searched for a pattern, before factors are tried, and at
+  // most.
+  static constexpr int kStepsBeforeSearch = 14, kMostPlainSteps = 30, kMostSteps = 500;
   static constexpr double kMostBasisNumbers = 1e8;
   static constexpr double kMostFilled = 1 << 20;  // entries
   static constexpr double kTarget = 0.3;          // of GMRES's residual, in tolerances
@@ -118,29 +124,24 @@ class Newton {
 
   Kind probe(const Equations& e) {
     if (fills_in_ && !sparsity_.is_filled) sparsity_.fill_in(iterate_.columns.count(), block());
-    if (!is_narrow() || (kind_ == kSparse && !sparsity_.is_useless))
-      return sparse_.probe(e) ? kSparse : kNone;
-    has_dense_ = dense_.probe(e);
-    if ((!has_dense_ || dense_.is_wasteful()) && sparse_.probe(e)) return kSparse;
-    return has_dense_ ? kDense : kNone;
+    const bool tries_dense = is_narrow() && (kind_ != kSparse || needs_pivoting_);
+    if (tries_dense) has_dense_ = dense_.probe(e);
+    if (tries_dense && has_dense_ && (needs_pivoting_ || !dense_.is_wasteful())) return kDense;
+    return sparse_.probe(e) ? kSparse : tries_dense && has_dense_ ? kDense : kNone;
   }
 
   // Turns to stronger means: pivoting, new factors, or all of J once its columns are paid for.
   void see_slow_gmres() {
-    if (kind_ == kSparse && has_dense_) {
-      sparsity_.is_useless = true;
-    } else if (!has_entries(kind_) && !sparsity_.is_filled && kind_ != kDense &&
-               (slow_steps_ += gmres_.steps) > block() &&
-               double(block()) * iterate_.columns.count() <= kMostFilled) {
-      fills_in_ = true;
-    } else if (kind_ != kSparse || !(is_old_ || sparse_.is_exact())) {
-      return;
-    }
-    sparsity_.drop_factors();
-    drop_jacobian();
+    if (kind_ == kDense || turn_to_pivoting()) return;
+    slow_steps_ += gmres_.steps;
+    const bool can_fill = !sparsity_.is_complete && !fills_in_ &&
+                          double(block()) * iterate_.columns.count() <= kMostFilled;
+    if (can_fill && slow_steps_ > block()) fills_in_ = true, drop_jacobian();
+    if (kind_ == kSparse && is_old_) sparsity_.drop_factors(), drop_jacobian();
   }
 
-  int most_steps() const {
+  int most_steps(bool factored) const {
+    if (!factored) return is_narrow() || sparsity_.searches ? kMostPlainSteps : kStepsBeforeSearch;
     const int fitting = lesser<double>(kMostSteps, kMostBasisNumbers / iterate_.change.size());
     return greater(kMostPlainSteps, fitting);
   }
@@ -191,7 +192,7 @@ class Newton {
                         relative * iterate_.magnitude(iterate_.change.data(), c);
       store(&units_[c], greater(unit, splat(1e-150)) * load(&iterate_.strictness[c]));
     });
-    return solve(kSparse, kTarget, reduction_, most_steps(),
+    return solve(kSparse, kTarget, reduction_, most_steps(true),
                  [&](Vector& shift, Vector& out) { sparse_.product(shift.data(), out.data()); });
   }
 
@@ -230,8 +231,7 @@ class Newton {
       krylov_stiffness_ = greater(0.0, response / moved);
     };
     const double reduction = iterate_.settings.is_single() ? 1e-3 : 1e-6;
-    return solve(factored ? kind_ : kNone, target, reduction,
-                 factored ? most_steps() : kMostPlainSteps, product);
+    return solve(factored ? kind_ : kNone, target, reduction, most_steps(factored), product);
   }
 
   Iterate& iterate_;
@@ -243,7 +243,7 @@ class Newton {
   Kind kind_ = kNone;  // of the Jacobian
   bool has_jacobian_ = false, is_doubted_ = false;
   bool has_dense_ = false;  // that would be of use too
-  bool fills_in_ = false;
+  bool needs_pivoting_ = false, fills_in_ = false;
   int64_t slow_steps_ = 0;
   bool is_old_ = false;  // from before this iteration
   int age_ = 0;          // in solves

@@ -56,7 +56,7 @@ inline std::vector<Indices> colour(const Pattern& pattern, const Progress& progr
   std::vector<Indices> classes;
   Indices colours(pattern.size()), barred_for;
   for (int j = 0; j < pattern.size(); ++j) {
-    if (j % kItemsBetweenPolls == 0) progress.poll();
+    progress.poll_at(j);
     pattern.each_in_row(j, [&](int, int i) {
       pattern.each_in_row(i, [&](int, int other) {
         if (other < j) barred_for[colours[other]] = j;
@@ -86,8 +86,10 @@ class PatternSearch {
   using Respond = std::function<void(const double* shift, double* out)>;
 
   // Column j is shifted by up to `shifts[j]`.
-  PatternSearch(Columns columns, int s, const Vector& shifts, Respond respond)
-      : count_(columns.count()),
+  PatternSearch(Columns columns, int s, const Vector& shifts, Respond respond,
+                const Progress& progress)
+      : progress_(progress),
+        count_(columns.count()),
         s_(s),
         n_(columns.stride()),
         shifts_(shifts),
@@ -99,12 +101,12 @@ class PatternSearch {
     while (blocks(level) > kFirstBlocks) ++level;
     for (int i = 0; i < count_; ++i) lists_.columns.push_back(0), lists_.end_row();
     test(level, kFirstBlocks, kFirstBlocks);
-    // Where nothing stands out, the matrix is dense.
-    while (level > 0 && lists_.entries() > 0) test(--level, 2, buckets());
-    for (int round = 0, before = 0; round < kMostLastRounds && lists_.entries() != before;
-         ++round) {
+    while (level > 0 && is_promising()) test(--level, 2, buckets());
+    // Single columns are tested again, to be rid of the wrong ones.
+    int rounds = count_ > kFirstBlocks ? kMostLastRounds : 0;
+    for (int before = 0; rounds-- > 0 && lists_.entries() != before && is_promising();) {
       before = lists_.entries();
-      if (count_ > kFirstBlocks) test(0, 1, buckets());
+      test(0, 1, buckets());
     }
     return without_hubs(known);
   }
@@ -112,7 +114,9 @@ class PatternSearch {
  private:
   static constexpr int kFirstBlocks = 32, kLeastBuckets = 16;
   static constexpr int kBucketsPerEntry = 5;  // above 2, wrong blocks die faster than they split
-  static constexpr int kMostLastRounds = 12;  // on single columns, to be rid of the wrong ones
+  static constexpr int kMostLastRounds = 12;
+  static constexpr int kMostMeanEntries = 64;
+  static constexpr double kMostMoves = 1 << 27;
   // In a row that nearly all buckets move, an entry counts if it is this far above their lower
   // quartile. So a stencil shows beside a weak coupling of everything, as through a mean.
   static constexpr double kStandsOut = 16;
@@ -121,6 +125,16 @@ class PatternSearch {
   int buckets() const {
     return round_up(std::clamp(kBucketsPerEntry * most_moved_, kLeastBuckets, 4 * kMostEntries),
                     s_);
+  }
+
+  // Gives up where nothing stands out, or too much.
+  bool is_promising() {
+    if (lists_.entries() > double(kMostMeanEntries) * count_ ||
+        double(buckets()) * count_ > kMostMoves) {
+      lists_.columns.clear(), lists_.starts.assign(count_ + 1, 0);
+      is_complete = false;
+    }
+    return lists_.entries() > 0;
   }
 
   // One round, in which each listed block is replaced by its `parts`.
@@ -133,6 +147,7 @@ class PatternSearch {
     kept.columns.reserve(lists_.columns.size());
     most_moved_ = 0;
     for (int i = 0; i < count_; ++i) {
+      progress_.poll_at(i);
       const double* moves = &moves_[size_t(i) * buckets];
       const double floor = background(moves, lesser(buckets, blocks(level)));
       lists_.each_in_row(i, [&](int, int whole) {
@@ -154,7 +169,7 @@ class PatternSearch {
 
   // The sizes of the shifts are random, so that those of a stencil do not cancel.
   void measure(int level, const Indices& bucket_of, int buckets) {
-    moves_.resize(size_t(count_) * buckets);
+    grow(moves_, size_t(count_) * buckets, progress_);
     shift_.resize(s_ * n_), response_.resize(s_ * n_);
     for (int first = 0; first < buckets; first += s_) {
       const int nodes = lesser(s_, buckets - first);
@@ -194,12 +209,15 @@ class PatternSearch {
       if (known.size()) known.each_in_row(i, [&](int, int j) { result.columns.push_back(j); });
       result.end_row();
     }
+    progress_.poll();
     result.symmetrise();
+    progress_.poll();
     return result;
   }
 
   double uniform() { return (next_random(random_) + 1) / 2; }
 
+  const Progress& progress_;
   const int count_, s_;
   const size_t n_;
   const Vector& shifts_;

@@ -88,6 +88,7 @@ class Scheme {
   static constexpr int kSlow = 16;
 
   const Method& method;
+  const Progress& progress;  // for all that works on these columns
   const int s;
   std::vector<int> order_of;  // each column's place in `orders`
   Vector orders;              // the distinct ones
@@ -100,8 +101,10 @@ class Scheme {
   StageMatrix slopes;            // of the integral within the panel, in its order
 
   // `alpha` has an order for each column, unless the order varies.
-  Scheme(const Method& method, const double* alpha, int columns, bool wants_slopes)
+  Scheme(const Method& method, const double* alpha, int columns, bool wants_slopes,
+         const Progress& progress)
       : method(method),
+        progress(progress),
         s(method.nodes.s),
         order_of(columns),
         wants_slopes_(wants_slopes),

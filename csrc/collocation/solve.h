@@ -2,6 +2,7 @@
 #pragma once
 
 #include "collocation/check.h"
+#include "collocation/chunks.h"
 #include "collocation/march.h"
 #include "collocation/tiles.h"
 
@@ -14,11 +15,11 @@ struct Solve {
     double error, held_until, steps, rejected, evaluations;
   };
   struct Tape {
-    std::vector<T> states, slopes;
-    Vector orders;
+    Chunks<T> states, slopes;
+    Chunks<double> orders;
   };
   struct Record {
-    std::vector<Panel> panels;
+    Chunks<Panel> panels;
     Tape tapes[2];
   };
 
@@ -91,7 +92,7 @@ struct Solve {
           stepper.track.sample(weights, row * width, width, output(row, index));
       };
       if (states) plan.each_output(panel, first, rows, write);
-      if (keeps_tape || check) record.panels.push_back(panel);
+      if (keeps_tape || check) record.panels.append(&panel, 1, 1);
       if (keeps_tape) keep(stepper, slopes, record.tapes[0]);
       if (check && check->follow(panel)) {
         if (keeps_tape) keep(check->stepper, slopes, record.tapes[1]);
@@ -120,11 +121,8 @@ struct Solve {
   void keep(Stepper& stepper, Vector& slopes, Tape& tape) const {
     Track& track = stepper.track;
     const size_t count = stepper.system.columns.count(), kept = tiles.size * plan.width;
-    auto append = [&](std::vector<T>& to, const double* stages) {
-      for (int i = 0; i < track.s; ++i) {
-        to.insert(to.end(), stages + i * track.n, stages + i * track.n + count);
-        to.resize(to.size() + kept - count);
-      }
+    auto append = [&](Chunks<T>& to, const double* stages) {
+      for (int i = 0; i < track.s; ++i) to.append(stages + i * track.n, count, kept);
     };
     append(tape.states, track.y());
     if (keeps_slopes) {
@@ -133,23 +131,26 @@ struct Solve {
       append(tape.slopes, slopes.data());
     }
     const double* orders = stepper.points.orders;
-    if (plan.method.variable) tape.orders.insert(tape.orders.end(), orders, orders + track.s);
+    if (plan.method.variable) tape.orders.append(orders, track.s, track.s);
   }
 
   void hand_over(Call& call, std::vector<Record>& records) const {
-    // part(record) is a vector; they go end to end into one array of U.
+    // The records' parts go end to end into one array of U.
+    bool goes_on = true;
     auto join = [&](const char* name, auto unit, auto part) {
       using U = decltype(unit);
-      auto bytes = [&](Record& record) { return part(record).size() * sizeof(part(record)[0]); };
+      using Part = std::remove_reference_t<decltype(part(records[0]))>;
+      using Item = typename Part::Item;
       size_t total = 0;
-      for (Record& record : records) total += bytes(record);
-      if (!total) return;
-      char* to = reinterpret_cast<char*>(call.output<U>(name, total / sizeof(U)));
-      for (Record& record : records) {
-        const size_t count = bytes(record);
-        const auto items = std::move(part(record));
-        to = std::copy_n(reinterpret_cast<const char*>(items.data()), count, to);
-      }
+      for (Record& record : records) total += part(record).size();
+      if (!total || !goes_on) return;
+      Item* to = reinterpret_cast<Item*>(call.output<U>(name, total * sizeof(Item) / sizeof(U)));
+      auto move = [&](auto poll) {
+        for (Record& record : records) to = part(record).move_to(to, poll), poll();
+      };
+      if (total <= Part::kChunk) return move([] {});
+      goes_on = run_guarded(call, 1,
+                            [&](int64_t, Crew& crew) { move([&] { Progress(crew, 1).poll(); }); });
     };
     int64_t* starts = call.output<int64_t>("starts", records.size() + 1);
     starts[0] = 0;

@@ -34,12 +34,12 @@ class SparseJacobian {
   bool probe(const Equations& e) {
     set_gamma();
     if (!sparsity_.searches) search(e);
-    if (sparsity_.is_useless) return false;
+
     measure(e);
     // Entries that were zero in the search may have ceased to be.
     if (is_exact() && sparsity_.has_grown && misses(kLacking, kLacking)) {
       search(e);
-      if (sparsity_.is_useless) return false;
+
       if (is_outdated()) measure(e);
     }
     if (!is_exact() && !differences_.is_mostly_explained(response_, explained_)) return false;
@@ -123,11 +123,12 @@ class SparseJacobian {
     }
   }
 
-  // Sets Iterate::spread and floor, for a Y that is about to take the change.
+  // Sets Iterate::spread, for a Y that is about to take the change. Returns false if R amplifies Y
+  // beyond all use, as it may where the panel is far too long for an unstable f.
   //
   // Each f is off by a rounding of its terms, which are far larger than their sum, and R spreads
   // that. Each lane takes other random errors, but for one, which takes Y itself.
-  void find_floor(const Equations& e) {
+  bool find_spread(const Equations& e) {
     Iterate::Spread& spread = iterate_.spread;
     const Indices& place = sparsity_.place();
     twice_.resize(s_ * n_);
@@ -152,13 +153,12 @@ class SparseJacobian {
         spread.rounding[i] += kRoundingMargin * sum_lanes(effect) / (kSamples - 1);
       }
     }
-    // The adjoint of a loss at a few points has tails that fall without end.
-    Vector largest(n_);
-    if (iterate_.settings.linear) iterate_.largest_of_rows(sizes, largest);
-    for (int i = 0; i < count_; ++i) {
-      iterate_.floor[i] =
-          lesser(spread.rounding[i], e.relative * spread.size[i]) + kEndOfTails * largest[i];
-    }
+    Largest before, after;
+    each_pack(n_, [&](size_t c) { before.see(load(&sizes[c])), after.see(load(&spread.size[c])); });
+    if (after.value() / kMostAmplification <= before.value() && after.value() < kInfinity)
+      return true;
+    spread.rounding.clear();
+    return false;
   }
 
  private:
@@ -171,7 +171,7 @@ class SparseJacobian {
   static constexpr double kDifferenceError = 10;  // relative, over the steps' share
   static constexpr int kSamples = 8;              // of the rounding
   static constexpr double kRoundingMargin = 30;   // its largest effect anywhere, over its mean
-  static constexpr double kEndOfTails = 1e-24;
+  static constexpr double kMostAmplification = 1e6;
 
   Packed& pack_of(int entry, int node) { return slopes_[size_t(node / kWide) * entries_ + entry]; }
   double slope(int entry, int node) { return pack_of(entry, node).value[node % kWide]; }
@@ -215,10 +215,12 @@ class SparseJacobian {
       for (int node = 0; node < s_; ++node) point[node * n_ + c] += move;
     }
     iterate_.evaluate(e, point.data(), value.data());
-    sparsity_.search({iterate_.columns, s_, shifts, [&](const double* shift, double* out) {
+    sparsity_.search({iterate_.columns, s_, shifts,
+                      [&](const double* shift, double* out) {
                         differences_.between(e, point, value, shift, 1, out);
                         differences_.drop_infinite(out);
-                      }});
+                      },
+                      iterate_.progress});
   }
 
   static double power_of_two_below(double x) {
@@ -239,7 +241,7 @@ class SparseJacobian {
   void fill(const Equations& e) {
     const Vector& steps = differences_.steps;
     entries_ = pattern_.entries();
-    slopes_.resize(size_t(ceil_div(s_, kWide)) * entries_);
+    grow(slopes_, size_t(ceil_div(s_, kWide)) * entries_, iterate_.progress);
     magnitudes_.resize(entries_), diagonal_.resize(count_), lanes_.resize(count_);
     Vector shift(s_ * n_), response(s_ * n_);
     for (const Indices& colour : sparsity_.colours) {

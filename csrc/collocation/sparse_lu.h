@@ -21,7 +21,7 @@ class SparseLu {
     Indices waiting, seen_by(pattern.size(), -1);
     for (const Dissection::Node& node : dissection.nodes) {
       const int index = fronts_.size();
-      if (index % kItemsBetweenPolls == 0 || node.size > kPanel) progress.poll();
+      progress.poll_at(index);
       Front front{node, 0, borders_.size(), entries};
       auto add = [&](int k) {
         if (k >= node.first + node.size && std::exchange(seen_by[k], index) != index)
@@ -44,12 +44,12 @@ class SparseLu {
 
   // `matrix` has a number for each entry of the pattern.
   void factor(const Vector& matrix) {
-    factors_.resize(entries);
+    grow(factors_, entries, progress_);
     Indices local(place.size()), waiting;
     Vector dense, updates;  // the latter is a stack of the waiting fronts' Schur complements
     for (const Front& front : fronts_) {
       const int index = &front - fronts_.data(), p = front.size, b = front.border, m = p + b;
-      if (index % kItemsBetweenPolls == 0) progress_.poll();
+      progress_.poll_at(index);
       const size_t pitch = m + kWide - 1;  // a row ends in a spare pack
       const int* border = borders_.data() + front.border_start;
       dense.assign(m * pitch, 0);

@@ -18,8 +18,8 @@ class Sparsity {
   bool is_complete = false;  // the pattern has all of f's entries
   bool has_grown = false;    // in the last search
   bool is_filled = false;
-  bool is_useless = false;  // its factors are too large, or dense ones are to be used instead
-  double norm = 0;          // of the latest Jacobian: the largest sum of magnitudes in a row
+
+  double norm = 0;  // of the latest Jacobian: the largest sum of magnitudes in a row
 
   explicit Sparsity(const Progress& progress) : progress(progress) {}
 
@@ -44,7 +44,7 @@ class Sparsity {
     has_grown = found.entries() > pattern.entries();
     if (!has_grown) return;
     adopt(std::move(found));
-    if (!is_useless) colours = colour(pattern, progress);
+    colours = colour(pattern, progress);
   }
 
   bool has_factors() const { return !gamma_.empty(); }
@@ -60,10 +60,12 @@ class Sparsity {
       drift = greater(drift, greater(gamma[c] / gamma_[c], gamma_[c] / gamma[c]));
     if (drift < kMostDrift && (spent_ < lu_->work || (drift < kFreeDrift && !is_new))) return false;
     gamma_ = gamma, spent_ = 0, is_stale_ = false;
-    Vector matrix(pattern.entries());
+    Vector matrix;
+    matrix.reserve(pattern.entries());
     for (int i = 0; i < pattern.size(); ++i) {
-      pattern.each_in_row(
-          i, [&](int entry, int j) { matrix[entry] = (i == j) - jacobian(entry) * gamma[j]; });
+      pattern.each_in_row(i, [&](int entry, int j) {
+        if (i == j || !diagonal_.size()) matrix.push_back((i == j) - jacobian(entry) * gamma[j]);
+      });
     }
     lu_->factor(matrix);
     return true;
@@ -84,16 +86,21 @@ class Sparsity {
  private:
   // Factors by which gamma may be off: at next to no cost, and at most.
   static constexpr double kFreeDrift = 2, kMostDrift = 8;
-  // Of the factors over the pattern's entries. Beyond it, GMRES is faster without them.
-  static constexpr size_t kMostFill = 150;
+  // Of the factors over the pattern's entries. A graph with more has no small cuts, and
+  // diffusion on such a graph is well served by the diagonal alone.
+  static constexpr size_t kMostFill = 100;
 
   void adopt(Pattern found) {
-    pattern = std::move(found);
+    pattern = std::move(found), diagonal_ = {};
     lu_.emplace(pattern, progress);
     gamma_.clear();
-    is_useless = lu_->entries > lesser<size_t>(kMostFill * pattern.entries(), kMostFactorEntries);
+    if (lu_->entries <= lesser<size_t>(kMostFill * pattern.entries(), kMostFactorEntries)) return;
+    for (int i = 0; i < pattern.size(); ++i) diagonal_.end_row();
+    diagonal_.symmetrise();
+    lu_.emplace(diagonal_, progress);
   }
 
+  Pattern diagonal_;  // empty, unless it alone is factored
   std::optional<SparseLu> lu_;
   Vector gamma_;
   bool is_stale_ = false;

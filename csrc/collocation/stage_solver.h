@@ -12,7 +12,7 @@ class StageSolver {
   bool saw_finite = false;  // whether f was finite at the last solve's first guess
 
   StageSolver(const Scheme& scheme, Columns columns, IterationSettings settings, Sparsity& sparsity)
-      : iterate_(scheme, columns, settings, sparsity.progress),
+      : iterate_(scheme, columns, settings),
         newton_(iterate_, sparsity),
         scheme_(scheme),
         s_(scheme.s),
@@ -33,7 +33,7 @@ class StageSolver {
       level_ = greater(level_, small_ ? kFactored : kKrylov);
       until_retry_ = retries_ = 2 * std::clamp(retries_, 2, 1 << 24);
     }
-    if (newton_.prefers_factors()) level_ = kFactored;
+    if (newton_.has_sparse_factors()) level_ = kFactored;
     set_strictness();
     for (;; level_ = kFactored) {
       if (equations.close_guess) {
@@ -43,7 +43,7 @@ class StageSolver {
         start_from_origin(equations);
       }
       if (converges(equations, level_)) return true;
-      if (level_ == kFactored || !saw_finite) break;
+      if (!saw_finite || (level_ == kFactored && !(persists_ && newton_.turn_to_pivoting()))) break;
     }
     newton_.start_afresh();
     level_ = before;  // the step was too long for any iteration, which says nothing of stiffness
@@ -140,7 +140,7 @@ class StageSolver {
         continue;
       }
       correct(e);
-
+      if (iteration == 0) iterate_.set_floor(e, true);
       iterate_.allow_tolerance(e);
       for (size_t c = 0; newton && c < n_; ++c) iterate_.allowed[c] *= iterate_.strictness[c];
       const double norm = iterate_.size_of_change(), rate = norm / before;
@@ -203,6 +203,7 @@ class StageSolver {
 
   // Adds the change to K, and turns it into that of Y.
   void correct(const Equations& e) {
+    scheme_.progress.poll_after(s_ * n_);
     for (int c : resting_) {
       for (int i = 0; i < s_; ++i) iterate_.change[i * n_ + c] = 0;
     }

@@ -77,7 +77,7 @@ class Stepper {
           bool wants_slopes)
       : system(system),
         scheme(method, system.plan.orders_from(system.first_row), system.columns.count(),
-               wants_slopes),
+               wants_slopes, system.progress),
         track(scheme, scheme.order_of),
         solver(scheme, system.columns, system.plan.settings(false), system.sparsity),
         absolute_(track.n),

@@ -34,6 +34,7 @@ class Track {
         history_(s * n),
         memoryless_(n) {
     for (size_t c = 0; c < order_of.size(); ++c) memoryless_[c] = scheme.is_memoryless(order_of[c]);
+    scheme.progress.poll_after(s * n);
   }
 
   double* y() { return &states[n]; }
@@ -84,6 +85,7 @@ class Track {
 
   // Accepts the panel.
   void close() {
+    scheme.progress.poll_after(s * n);
     modes_.write(density());
     start_slope_.swap(end_slope_);
     each_pack(n, [&](size_t c) {
