@@ -17,6 +17,7 @@ DEFAULTS = {
     "cpu": [
         *KERNELS,
         "second_derivative",
+        "fields",
         "accuracy",
         "other_shapes",
         "every_function",
