@@ -1,5 +1,6 @@
 """An f on a graph is compiled, and gives the values and gradients of calling it."""
 
+import random
 import time
 import types
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 import fdefast
 from fdefast import _switches
+from fdefast._kernels.graph_field import Field
 from fdefast._recording import Recorder
 from fdefast._recording.graph_replay import translate_on_graph
 
@@ -60,6 +62,54 @@ def attention(p, t, y):
     return scatter(p, y, y[p.j] * (scores / totals[p.i]).unsqueeze(-1)) - y
 
 
+def reduced(p, base, messages, how, include_self=False):
+    index = p.i.view(-1, *[1] * (messages.ndim - 1)).expand_as(messages)
+    return base.scatter_reduce(0, index, messages, how, include_self=include_self)
+
+
+def edge_softmax(p, scores):
+    shape, index = (
+        (p.n, *scores.shape[1:]),
+        p.i.view(-1, *[1] * (scores.ndim - 1)).expand_as(scores),
+    )
+    top = scores.detach().new_zeros(shape)
+    top.scatter_reduce_(0, index, scores.detach(), reduce="amax", include_self=False)
+    grown = (scores - top.index_select(0, p.i)).exp()
+    totals = grown.new_zeros(shape).scatter_add_(0, index, grown) + 1e-16
+    return grown / totals.index_select(0, p.i)
+
+
+def heads_of(y):
+    return next(heads for heads in (3, 2, 1) if y.shape[1] % heads == 0)
+
+
+def transformer(p, t, y):
+    heads = heads_of(y)
+    q, k = (x.view(-1, heads, y.shape[1] // heads) for x in (F.linear(y, p.W, p.b), y @ p.W))
+    w = edge_softmax(p, (q[p.i] * k[p.j]).sum(-1) / 2)
+    messages = y.view_as(k).index_select(0, p.j) * w.view(-1, heads, 1)
+    return p.a * (reduced(p, messages.new_zeros(k.shape), messages, "sum").view(y.shape) - y)
+
+
+def mean_of_heads(p, t, y):
+    q, k = (x.view(len(y), heads_of(y), -1).transpose(1, 2) for x in (y @ p.W, y @ p.W.T))
+    w = edge_softmax(p, (q[p.i, :, :] * k[p.j, :, :]).sum(1)).mean(1)
+    return scatter(p, y, (y[p.j] - y[p.i]) * w[:, None] * p.w[:, None]) + p.b * p.y0
+
+
+def additive_attention(p, t, y):
+    scores = y @ p.W[:, :2]
+    w = edge_softmax(p, F.leaky_relu(scores[p.i] - scores.flip(1)[p.j], 0.2))
+    messages = y[p.j].unsqueeze(1) * w.unsqueeze(-1)
+    return y.new_zeros(p.n, *messages.shape[1:]).index_add_(0, p.i, messages).mean(1)
+
+
+def steadied_by_all(p, t, y):
+    scores = ((y @ p.W)[p.i] * (y @ p.W.T)[p.j]).sum(1, keepdim=True)
+    scores = (scores - scores.detach().max()).exp()
+    return scatter(p, y, y[p.j] * (scores / y.new_zeros(p.n, 1).index_add(0, p.i, scores)[p.i]))
+
+
 def pooled(p, t, y):
     member = torch.arange(p.n) % 5
     return torch.zeros(5, y.shape[1], dtype=y.dtype).index_add(0, member, y)[member] / len(y)
@@ -103,6 +153,13 @@ COMPILED = {
     "edge features": lambda p, t, y: scatter(p, y, ((y[p.j] + p.edge) @ p.W).relu() * t[p.j]),
     "constant messages": lambda p, t, y: scatter(p, y, p.edge) * y,
     "attention": attention,
+    "transformer": transformer,
+    "mean of heads": mean_of_heads,
+    "additive attention": additive_attention,
+    "steadied by all": steadied_by_all,
+    "largest neighbour": lambda p, t, y: reduced(p, p.y0, y[p.j], "amax") * p.a - y,
+    "mean field": lambda p, t, y: p.a * (p.csr @ y - (y.mean(0) @ p.W).tanh()) + y.sum() / len(y),
+    "mean on edges": lambda p, t, y: scatter(p, y, (y[p.j] * y.mean(0)).sin()) * y[p.i].mean(),
     "pooled": pooled,
     "incidence": incidence,
     "pulse": lambda p, t, y: p.csr @ y + 8 * (t > 0.15),
@@ -117,7 +174,9 @@ def written_rows(p, t, y):
 
 
 CALLED = {
-    "mean": lambda p, t, y: p.csr @ y - y.mean(0),
+    "maximum with indices": lambda p, t, y: p.csr @ y - y.max(0).values,
+    "variance": lambda p, t, y: p.csr @ y * y.var(0),
+    "product": lambda p, t, y: reduced(p, y, y[p.j], "prod"),
     "mean of ones": lambda p, t, y: p.csr @ y * torch.ones_like(y).softmax(0),
     "one row": lambda p, t, y: p.csr @ y - y[0],
     "some rows": written_rows,
@@ -178,6 +237,9 @@ def test_no_edges_one_node_and_wide_rows(sizes):
 BATCHED = {
     "matmul": lambda p, t, y: (coo(p, p.w) @ y.tanh()) @ p.W * t.sin() + p.y0 * p.degree[:, None],
     "index_add": lambda p, t, y: torch.zeros_like(y).index_add(1, p.i, y[:, p.j] * p.w[:, None]),
+    "means": lambda p, t, y: (
+        y.index_add(1, p.i, y[:, p.j]).sin() * y.amax(1, True) - y.mean((0, 1))
+    ),
     "from the end": lambda p, t, y: y.index_add(-2, p.i, y[..., p.j, :].sin()),
 }
 
@@ -186,6 +248,47 @@ BATCHED = {
 def test_a_batch_of_signals_on_one_graph(name):
     alpha = torch.linspace(0.5, 0.9, 37, dtype=torch.float64)[:, None].requires_grad_()
     check(BATCHED[name], graph(batch=(3,)), alpha=alpha, learnt=[alpha])
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_reductions_match_torch_with_ties_and_detached_parts(seed):
+    draw = random.Random(seed)
+    p = graph(draw.randint(9, 70), draw.randint(71, 200), draw.choice([1, 2, 5, 8]), seed=seed)
+    how, include_self = ("amax", "amin", "mean", "sum")[seed % 4], seed % 8 < 4
+    dims, keepdim = draw.choice([0, -2, (0, 1), ()]), draw.random() < 0.5
+    source, result = (draw.choice([torch.detach, torch.clone, torch.clone]) for _ in range(2))
+    base = draw.choice([torch.zeros_like, torch.clone, lambda y: p.y0])
+    is_on_edges = draw.random() < 0.5
+    with torch.no_grad():  # the first evaluation is full of ties
+        p.y0.copy_((4 * p.y0).round())
+
+    def f(p, t, y):
+        messages = source(y[p.j] + y[p.i] if seed % 3 else y[p.j])
+        at_nodes = result(reduced(p, base(y), messages, how, include_self))
+        x = messages if is_on_edges else source(y)
+        whole = getattr(x, how[1:])() if how[0] == "a" and not dims else None
+        whole = getattr(x, how)(dims, keepdim) if whole is None else whole
+        return p.b * at_nodes.sin() + p.degree[:, None] * (result(whole) / 50).sin() + y * p.a
+
+    check(f, p)
+
+
+def test_infinities_and_nans_come_through_maxima():
+    p = graph()
+    y0 = p.y0.detach()
+    y0[p.j[0], 0], y0[:, 1], y0[p.j[1], 2] = torch.nan, -torch.inf, torch.inf
+    for f in (
+        lambda t, y: reduced(p, torch.zeros_like(y), y[p.j], "amax"),
+        lambda t, y: reduced(p, y, y[p.j], "amin", True),
+        lambda t, y: y[p.j].amax(0).expand_as(y),
+        lambda t, y: y[p.j][:, :3].max().expand_as(y),
+    ):
+        recorder, value = Recorder(), torch.empty_like(y0)
+        for _ in range(2):
+            recorder.call(f, [y0.new_zeros(p.n, 1), y0.clone()])
+        program, tensors, numbers, _ = recorder.recorded(y0, takes_graphs=True)
+        Field(program, tensors, numbers, y0.dtype).evaluate(0.0, None, y0, value)
+        torch.testing.assert_close(value, f(0, y0), equal_nan=True)
 
 
 def test_nodes_along_the_last_axis():
@@ -209,7 +312,19 @@ def test_inputs_orders_and_slopes_get_gradients(method, nodes, rows):
     check(f, p, method=method, u=fdefast.Held(u), learnt=[u])
 
 
-@pytest.mark.parametrize("name", ["csr", "twice", "scatter_add", "edge features", "from the end"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "csr",
+        "twice",
+        "scatter_add",
+        "edge features",
+        "from the end",
+        "transformer",
+        "largest neighbour",
+        "mean field",
+    ],
+)
 @pytest.mark.parametrize("edges", [0, 101])
 def test_second_derivatives(name, edges):
     p, f = graph(edges=edges, batch=(2,) * (name in BATCHED)), (COMPILED | BATCHED)[name]
@@ -284,7 +399,8 @@ def test_threads_give_the_same_result_every_time():
     p, before = graph(3000, 9000, 24, torch.float32), torch.get_num_threads()
 
     def f(p, t, y):
-        return p.a * scatter(p, y, (y @ p.W)[p.j] * p.w[:, None]).tanh() + p.b * p.y0
+        plain = p.a * scatter(p, y, (y @ p.W)[p.j] * p.w[:, None]).tanh() + p.b * p.y0
+        return plain + transformer(p, t, y) - y.mean(0)
 
     torch.set_num_threads(3)
     try:
@@ -311,3 +427,21 @@ def test_the_traits_of_a_graph_function_are_known():
         recorder.call(f, [p.y0.new_zeros(p.n, 1), p.y0.clone()])
     traits = _switches.traits(recorder.recorded(p.y0, takes_graphs=True).program.graph)
     assert traits.reads_time and traits.has_kinks and not traits.has_narrow_features
+
+
+@pytest.mark.parametrize(
+    "f, has_kinks",
+    [
+        (transformer, False),
+        (steadied_by_all, False),
+        (lambda p, t, y: p.csr @ y - y.max().detach(), False),
+        (lambda p, t, y: p.csr @ y - y.max(), True),
+        (COMPILED["largest neighbour"], True),
+    ],
+)
+def test_only_a_maximum_with_a_gradient_is_a_kink(f, has_kinks):
+    p, recorder = graph(), Recorder()
+    for _ in range(2):
+        recorder.call(lambda *x: f(p, *x), [p.y0.new_zeros(p.n, 1), p.y0.clone()])
+    traits = _switches.traits(recorder.recorded(p.y0, takes_graphs=True).program.graph)
+    assert traits.has_kinks == has_kinks

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/tiled_program.h"
+#include "graph/rows.h"
 #include "graph/sparse.h"
 
 namespace fdefast {
@@ -16,6 +17,13 @@ enum class Transfer : int32_t {
   kTime,
   kLoad,
   kProduct,
+  kWeighted,  // a product whose entries an earlier phase has computed
+  kLargest,   // over the entries of each row
+  kPick,      // one row for each edge
+  kDots,      // of the rows at each edge's ends
+  kSpread,    // one row for all
+  kTotal,     // of all rows
+  kTop,       // their maximum
   kStore,
   kAdd,  // to the array's rows
   kSum,  // over the task's tiles
@@ -44,6 +52,7 @@ class Phase {
       widest = greater(widest, ports_.back().width);
     }
     staging_ = arena_.take(widest * program_.tile * sizeof(T));
+    totals_ = arena_.take(widest * sizeof(double));
   }
 
   Geometry geometry(const Limits&) const { return {tasks_, 1, 0, arena_.scratch_bytes}; }
@@ -85,17 +94,34 @@ class Phase {
     int offset, width;
     bool is_gradient;  // and so zero in a tile's spare rows, which then add nothing to any sum
     T* rows = nullptr;
+    int64_t columns = 0;  // how many rows that array has, if they are not the phase's own
     SparseProduct<T> product{};
+    EdgeDots<T> dots{};
     Arena::Place sum{};
     double* totals = nullptr;  // (tasks, the register's size)
   };
 
-  enum Argument { kRows, kColumns, kEdges, kStarts, kSources, kWeights, kPartner, kSums, kCount };
+  enum Argument {
+    kRows,
+    kColumns,
+    kEdges,
+    kStarts,
+    kSources,
+    kTargets,
+    kOrder,
+    kWeights,
+    kRun,
+    kPartner,
+    kPartnerRows,
+    kSums,
+    kCount
+  };
 
   // "rows0", "rows1", ... A Call needs names that stay where they are.
   static const char* name(Argument argument, int port) {
-    static const char* const stems[] = {"rows",    "columns", "edges",   "starts",
-                                        "sources", "weights", "partner", "sums"};
+    static const char* const stems[] = {"rows",    "columns", "edges",        "starts",
+                                        "sources", "targets", "order",        "weights",
+                                        "run",     "partner", "partner_rows", "sums"};
     static std::deque<std::string> names;
     for (int k = names.size(); k < (port + 1) * kCount; ++k) {
       names.push_back(stems[k % kCount] + std::to_string(k / kCount));
@@ -105,16 +131,8 @@ class Phase {
 
   Port read_port(Call& call, int k, const int32_t* fields) {
     Port port{Transfer(fields[0]), fields[1], fields[2], fields[3] != 0};
-    if (port.transfer == Transfer::kProduct) {
-      const int64_t edges = call.integer(name(kEdges, k));
-      port.product = {call.array<int32_t>(name(kStarts, k), rows_ + 1),
-                      call.array<int32_t>(name(kSources, k), edges),
-                      call.array<T>(name(kWeights, k), edges),
-                      call.array<T>(name(kRows, k), call.integer(name(kColumns, k)) * port.width),
-                      port.width,
-                      call.optional<T>(name(kPartner, k), rows_ * port.width),
-                      nullptr};
-      if (port.product.partner) port.product.dots = call.array<double>(name(kSums, k), edges);
+    if (reads_other_rows(port)) {
+      read_other_rows(call, k, port);
     } else if (port.transfer == Transfer::kSum) {
       port.sum = arena_.take(size(port) * sizeof(T));
       port.totals = call.array<double>(name(kSums, k), tasks_ * size(port));
@@ -122,6 +140,48 @@ class Phase {
       port.rows = call.array<T>(name(kRows, k), rows_ * port.width);
     }
     return port;
+  }
+
+  static bool reads_other_rows(const Port& port) {
+    return port.transfer > Transfer::kLoad && port.transfer < Transfer::kStore;
+  }
+
+  void read_other_rows(Call& call, int k, Port& port) const {
+    const Transfer how = port.transfer;
+    const int64_t width = port.width;
+    auto indices = [&](Argument which, int64_t count) {
+      return call.array<int32_t>(name(which, k), count);
+    };
+    port.columns = call.integer(name(kColumns, k));
+    if (how == Transfer::kDots) {
+      const int64_t run = call.integer(name(kRun, k));
+      port.dots = {
+          indices(kTargets, rows_),
+          indices(kSources, rows_),
+          call.array<T>(name(kRows, k), port.columns * width * run),
+          call.array<T>(name(kPartner, k), call.integer(name(kPartnerRows, k)) * width * run),
+          width,
+          run};
+      return;
+    }
+    port.rows = call.array<T>(name(kRows, k), port.columns * width);
+    SparseProduct<T>& product = port.product;
+    if (how == Transfer::kPick) product.sources = indices(kSources, rows_);
+    if (how >= Transfer::kPick) return;
+    const int64_t edges = call.integer(name(kEdges, k));
+    product.starts = indices(kStarts, rows_ + 1);
+    product.sources = indices(kSources, edges);
+    product.x = port.rows;
+    product.width = product.run = width;
+    if (how == Transfer::kWeighted) {
+      product.order = indices(kOrder, edges);
+      product.run = call.integer(name(kRun, k));
+      product.weights = call.array<T>(name(kPartner, k), edges * (width / product.run));
+    } else if (how == Transfer::kProduct) {
+      product.weights = call.array<T>(name(kWeights, k), edges);
+      product.partner = call.optional<T>(name(kPartner, k), rows_ * width);
+      if (product.partner) product.dots = call.array<double>(name(kSums, k), edges);
+    }
   }
 
   int size(const Port& port) const { return port.width * program_.tile; }
@@ -142,15 +202,41 @@ class Phase {
     write(to, count, [=](int i, int lanes) { return load(to + i, lanes) + load(from + i, lanes); });
   }
 
+  void from_other_rows(const Team& team, const Port& port, T* to, int64_t first, int count) const {
+    const SparseProduct<T>& product = port.product;
+    const int width = port.width;
+    switch (port.transfer) {
+      case Transfer::kWeighted:
+        return product.template rows<Combine::kByHeads>(to, first, count);
+      case Transfer::kLargest:
+        return product.template rows<Combine::kLargest>(to, first, count);
+      case Transfer::kPick:
+        return pick_rows(to, port.rows, product.sources + first, count, width);
+      case Transfer::kDots:
+        return port.dots.rows(to, first, count);
+      case Transfer::kSpread:
+        if (width == 1) return void(std::fill_n(to, count, *port.rows));
+        for (int row = 0; row < count; ++row) copy(to + row * width, port.rows, width);
+        return;
+      case Transfer::kTotal:
+        return reduce_rows<false>(to, totals_.in<double>(team), port.rows, port.columns, width);
+      case Transfer::kTop:
+        return reduce_rows<true>(to, totals_.in<double>(team), port.rows, port.columns, width);
+      default:
+        return product.partner ? product.template rows<Combine::kWithDots>(to, first, count)
+                               : product.template rows<Combine::kSum>(to, first, count);
+    }
+  }
+
   FDE_DEVICE void fill(const Team& team, const Tile<T>& tile, const Port& port, T* to) const {
     const int width = port.width;
     const T* from;
     if (port.transfer == Transfer::kLoad) {
       from = port.rows + tile.first * width;
       if (by_rows_) copy(to, from, tile.rows * width);
-    } else if (port.transfer == Transfer::kProduct) {
+    } else if (reads_other_rows(port)) {
       T* made = by_rows_ ? to : staging_.in<T>(team);
-      port.product.rows(made, tile.first, tile.rows);
+      from_other_rows(team, port, made, tile.first, tile.rows);
       from = made;
     } else {
       if (port.transfer == Transfer::kTime) std::fill_n(to, tile.size, time_);
@@ -197,7 +283,7 @@ class Phase {
   double* gradients_;  // (tasks, gradient_count), to which the matrices' gradients are added
   std::vector<Port> ports_;
   Arena arena_{0};
-  Arena::Place staging_{};
+  Arena::Place staging_{}, totals_{};
 };
 
 }  // namespace fdefast

@@ -53,53 +53,70 @@ struct CompressRows {
   }
 };
 
+// The maximum of numbers or of packs. As in torch, a NaN in either comes through.
+template <class V>
+FDE_DEVICE V larger(V a, V b) {
+  return (b > a) | (b != b) ? b : a;
+}
+
+// What a row of a sparse product makes of the rows of x that its entries name.
+enum class Combine {
+  kSum,       // with `weights` in the order of the entries
+  kWithDots,  // the same, with a partner
+  kByHeads,   // with `weights` as (edges, heads), where a head is `run` features
+  kLargest,   // -infinity if there are none
+};
+
 // A x, for x with rows of `width` features.
 template <class T>
 struct SparseProduct {
-  const int32_t *starts, *sources;
+  const int32_t *starts, *sources, *order;
   const T *weights, *x;
-  int64_t width;
+  int64_t width, run;
   // If given, each entry (i, j) adds partner[i] . x[j] to its place in `dots`. Where A is the
   // transpose of a matrix in f, and x a gradient, these are the gradients of that matrix's entries.
   const T* partner;
   double* dots;
 
   // Writes `count` rows of the product, from `first` on.
+  template <Combine How>
   void rows(T* to, int64_t first, int count) const {
-    for (int64_t feature = 0; feature < width; feature += kMostPacks * kLanes<T>) {
-      const int features = int(lesser<int64_t>(width - feature, kMostPacks * kLanes<T>));
-      dispatch<kMostPacks>(to, first, count, feature, features);
+    for (int64_t end = run; end <= width; end += run) {
+      for (int64_t feature = end - run; feature < end; feature += kMostPacks * kLanes<T>) {
+        const int features = int(lesser<int64_t>(end - feature, kMostPacks * kLanes<T>));
+        dispatch<How, kMostPacks>(to, first, count, feature, features);
+      }
     }
   }
 
  private:
   static constexpr int kMostPacks = kVectorRegisters / 4;  // as many again hold the partner
 
-  template <int Packs>
+  template <Combine How, int Packs>
   void dispatch(T* to, int64_t first, int count, int64_t feature, int features) const {
     const int last = features - (Packs - 1) * kLanes<T>;
     if constexpr (Packs > 1) {
-      if (last <= 0) return dispatch<Packs - 1>(to, first, count, feature, features);
+      if (last <= 0) return dispatch<How, Packs - 1>(to, first, count, feature, features);
     }
-    auto run = [&](auto is_whole) {
-      partner ? strip<Packs, is_whole, true>(to, first, count, feature, last)
-              : strip<Packs, is_whole, false>(to, first, count, feature, last);
-    };
-    last == kLanes<T> ? run(std::true_type{}) : run(std::false_type{});
+    last == kLanes<T> ? strip<How, Packs, true>(to, first, count, feature, last)
+                      : strip<How, Packs, false>(to, first, count, feature, last);
   }
 
   // `Packs` packs of each row, the last of which has `last` lanes.
-  template <int Packs, bool IsWhole, bool WithDots>
+  template <Combine How, int Packs, bool IsWhole>
   FDE_OUTLINE void strip(T* to, int64_t first, int count, int64_t feature, int last) const {
+    constexpr bool kWithDots = How == Combine::kWithDots, kLargest = How == Combine::kLargest;
     const SparseProduct p = *this;  // which the stores below cannot then change
+    [[maybe_unused]] const int64_t heads = p.width / p.run, head = feature / p.run;
     auto lanes = [&](int k) { return IsWhole || k < Packs - 1 ? kLanes<T> : last; };
     to += feature;
     for (int64_t row = first; row < first + count; ++row, to += p.width) {
-      Pack<T> sums[Packs] = {};
+      Pack<T> sums[Packs];
       [[maybe_unused]] Pack<T> own[Packs];
-      if constexpr (WithDots) {
-        FDE_UNROLL
-        for (int k = 0; k < Packs; ++k)
+      FDE_UNROLL
+      for (int k = 0; k < Packs; ++k) {
+        sums[k] = splat(kLargest ? -std::numeric_limits<T>::infinity() : 0);
+        if constexpr (kWithDots)
           own[k] = load(p.partner + row * p.width + feature + k * kLanes<T>, lanes(k));
       }
       for (int32_t e = p.starts[row], end = p.starts[row + 1]; e < end; ++e) {
@@ -108,10 +125,14 @@ struct SparseProduct {
         FDE_UNROLL
         for (int k = 0; k < Packs; ++k) {
           const Pack<T> term = load(from + k * kLanes<T>, lanes(k));
-          sums[k] += p.weights[e] * term;
-          if constexpr (WithDots) dot += own[k] * term;
+          if constexpr (kLargest) {
+            sums[k] = larger(sums[k], term);
+          } else {
+            sums[k] += p.weights[How == Combine::kByHeads ? p.order[e] * heads + head : e] * term;
+          }
+          if constexpr (kWithDots) dot += own[k] * term;
         }
-        if constexpr (WithDots) p.dots[e] += sum_lanes(dot);
+        if constexpr (kWithDots) p.dots[e] += sum_lanes(dot);
       }
       FDE_UNROLL
       for (int k = 0; k < Packs; ++k) store(to + k * kLanes<T>, sums[k], lanes(k));

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .graph import Graph, Indices, Terms, Value
 
 # Ops through which no gradient passes.
-_FLAT = frozenset({"less", "less_equal", "equal", "floor", "floor_divide", "detach"})
+_FLAT = frozenset({"less", "less_equal", "equal", "floor", "floor_divide", "detach", "largest"})
 # And the operands that only choose.
 _CHOOSERS = frozenset({("where", 0), ("relu_slope", 0)})
 
@@ -19,7 +19,7 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
     do = graph.apply
     a, b = y.operands[0], y.operands[-1]
     match y.op, which:
-        case ("add", _) | ("subtract" | "remainder" | "single", 0):
+        case ("add" | "spread" | "sloped", _) | ("subtract" | "remainder" | "single", 0):
             return g
         case "subtract", 1:
             return do("subtract", 0.0, g)
@@ -75,6 +75,11 @@ def times_slope(graph: Graph, y: Value, which: int, g: Value) -> Value:
         case "elu_slope", 0:
             return do("where", do("less", 0.0, a), 0.0, do("multiply", g, b))
     raise AssertionError(f"no derivative for operand {which} of {y.op}")
+
+
+def differentiated_for(graph: Graph, result: Value) -> list[Value]:
+    """The values that a gradient of `result` reaches."""
+    return graph.needed_for([result], {x for x in graph.values if x.op in _FLAT})
 
 
 def gated_kinks(graph: Graph, forward: list[Value]) -> set[Value]:
@@ -178,6 +183,14 @@ def reverse(
             if has_learnt_numbers(value):
                 outer_products.append(graph.add(Value("outer", 0, (g, x), matrix=value.matrix)))
             whole[x].append(graph.linear(g, value.matrix.transpose()))
+        elif value.edges and value.op == "weighted":
+            x, weights = value.operands
+            whole[x].append(graph.weighted(g, weights, value.edges.transpose()))
+            whole[weights].append(graph.dots(g, x, value.edges, weights.width))
+        elif value.edges and value.op == "dots":
+            a, b = value.operands
+            whole[a].append(graph.weighted(b, g, value.edges))
+            whole[b].append(graph.weighted(a, g, value.edges.transpose()))
         elif value.edges:
             (x,) = value.operands
             partner = x if has_learnt_numbers(value) else None

@@ -1,8 +1,8 @@
 """What a recorded f does to one trajectory, as a graph of vectors."""
 
 import functools
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 UNIFORM = 0  # the width of a single number that stands for a vector of any width
+ONE_ROW = -1  # the domain of a sum or a maximum over all rows
 
 
 class Matrix(NamedTuple):
@@ -33,6 +34,7 @@ class Edges(NamedTuple):
     """A sparse matrix from the rows of one domain to those of another: nodes, say, or edges.
 
     Its entries are known only when f runs, so this names the lists of indices and the weights.
+    With neither list it is all ones, and leads to or from ONE_ROW.
     """
 
     rows: int  # the domain of the product; 0 is the state's
@@ -40,9 +42,23 @@ class Edges(NamedTuple):
     targets: int | None  # each entry's row; None stands for 0, 1, 2, ...
     sources: int | None  # and its column
     weights: tuple[int, ...] = ()  # an entry is the product of the tensors at these places
+    entries: int = 0  # for "weighted" and "dots": the domain with a row for each entry
+
+    @property
+    def picks(self) -> bool:
+        """Whether each row of the product is a copy of one row."""
+        return self.targets is None and self.sources is not None and not self.weights
+
+    @property
+    def scatters(self) -> bool:
+        return self.targets is not None and self.sources is None
+
+    @property
+    def is_full(self) -> bool:
+        return self.targets is None and self.sources is None
 
     def transpose(self) -> "Edges":
-        return Edges(self.columns, self.rows, self.sources, self.targets, self.weights)
+        return Edges(self.columns, self.rows, self.sources, self.targets, *self[4:])
 
 
 class Terms(NamedTuple):
@@ -65,7 +81,12 @@ class Value:
     places: Indices | None = None
     terms: tuple[Terms, ...] = ()  # "gather"
     matrix: Matrix | None = None  # "linear" and "outer"
-    edges: Edges | None = None  # "aggregate", the one op that reads other rows
+    edges: Edges | None = None  # of the ops that read other rows
+
+    def reading(self, operands: Sequence["Value"]) -> "Value":
+        """A copy with other operands."""
+        terms = [term._replace(source=x) for term, x in zip(self.terms, operands, strict=False)]
+        return replace(self, operands=tuple(operands), terms=tuple(terms))
 
 
 class Graph:
@@ -153,6 +174,22 @@ class Graph:
         operands, places = (x, partner) if partner else (x,), np.array([edges.weights], np.int64)
         value = Value("aggregate", x.width, operands, places, edges=edges)
         return self.add(value, (operands, edges))
+
+    def largest(self, x: Value, edges: Edges) -> Value:
+        """As `aggregate`, with the maximum in place of the sum. It passes no gradient."""
+        return self.add(Value("largest", x.width, (x,), edges=edges), ("largest", x, edges))
+
+    def weighted(self, x: Value, weights: Value, edges: Edges) -> Value:
+        """As `aggregate`, with computed entries: one slot for each head, an equal part of x."""
+        return self.add(Value("weighted", x.width, (x, weights), edges=edges))
+
+    def dots(self, a: Value, b: Value, edges: Edges, heads: int) -> Value:
+        """For each entry and head, the dot product of a at its row and b at its column."""
+        return self.add(Value("dots", heads, (a, b), edges=edges))
+
+    def rows(self, place: int, width: int) -> Value:
+        """One of f's tensors, which has a row for each node or edge."""
+        return self.add(Value("rows", width, places=np.array([[place]])), ("rows", place))
 
     def needed_for(self, results: list[Value], given: Container[Value] = ()) -> list[Value]:
         needed = set(results)

@@ -33,7 +33,8 @@ class GraphProgram:
     def __init__(
         self, phased: PhasedProgram, counts: list[int], indices: dict[int, np.ndarray]
     ) -> None:
-        self.phased, self.graph, self.counts = phased, phased.graph, counts
+        self.phased, self.graph = phased, phased.graph
+        self.counts = [*counts, 1]  # the last is ONE_ROW's
         self._indices = indices
         self._compressed: dict[tuple[Any, ...], _Compressed] = {}
 
@@ -44,12 +45,15 @@ class GraphProgram:
     def reverse_reads_state(self, wanted: Wanted, dtype: torch.dtype) -> bool:
         return "state" in self.phased.schedule(wanted, dtype).arrays
 
+    def entries(self, edges: Edges) -> int:
+        return min([len(self._indices[k]) for k in edges[2:4] if k is not None])
+
     def compressed(self, edges: Edges) -> _Compressed:
         if (key := edges[:4]) not in self._compressed:
             lists = {"targets": edges.targets, "sources": edges.sources}
             given = {name: self._indices[k] for name, k in lists.items() if k is not None}
             arguments: dict[str, Any] = {name: torch.from_numpy(x) for name, x in given.items()}
-            arguments["edges"] = min(map(len, given.values()))
+            arguments["edges"] = self.entries(edges)
             arguments |= {"rows": self.counts[edges.rows], "columns": self.counts[edges.columns]}
             made = native.run("compress_rows", torch.float32, native.CPU, arguments)
             self._compressed[key] = _Compressed(arguments["edges"], **made)
@@ -100,8 +104,8 @@ class _Launches:
         rows = self._program.counts[phase.domain]
         work = rows * (phase.slots + phase.multiplications // 8)
         for port in phase.ports:
-            if port.edges:
-                work += self._program.compressed(port.edges).edges * port.value.width
+            if port.edges and not port.edges.is_full:
+                work += self._program.entries(port.edges) * port.value.operands[0].width
         tasks = max(1, min(workers, work // _WORK_FOR_A_THREAD, rows // phase.tile))
         arguments: dict[str, Any] = {
             "numbers": pool.index_select(0, phase.places),
@@ -128,21 +132,42 @@ class _Launches:
             self._row_sums[port.array] = self._new(rows, width)
             return {"rows": self._row_sums[port.array]}
         arguments = {"rows": self._array(port.array)}
-        if edges := port.edges:
-            count, starts, sources, order = self._program.compressed(edges)
-            weights = [self._tensor(place).reshape(-1) for place in edges.weights]
-            arguments |= {
-                "columns": self._program.counts[edges.columns],
-                "edges": count,
-                "starts": starts,
-                "sources": sources,
-                "weights": functools.reduce(torch.mul, weights).index_select(0, order)
-                if weights
-                else self._new(count).fill_(1),
+        if port.partner is not None:
+            arguments["partner"] = self._array(port.partner)
+        return arguments | self._matrix(port, port.edges) if port.edges else arguments
+
+    def _matrix(self, port: Port, edges: Edges) -> dict[str, Any]:
+        """The arguments that say which rows a port reads."""
+        program, operands = self._program, port.value.operands
+        if port.transfer is Transfer.DOTS:
+            ends = {
+                "targets": (edges.rows, edges.targets),
+                "sources": (edges.columns, edges.sources),
             }
+            return {
+                name: program.compressed(Edges(edges.entries, domain, None, indices)).sources
+                for name, (domain, indices) in ends.items()
+            } | {
+                "columns": program.counts[edges.rows],
+                "partner_rows": program.counts[edges.columns],
+                "run": operands[0].width // port.value.width,
+            }
+        arguments: dict[str, Any] = {"columns": program.counts[edges.columns]}
+        if edges.is_full:
+            return arguments
+        count, starts, sources, order = program.compressed(edges)
+        arguments |= {"edges": count, "starts": starts, "sources": sources}
+        if port.transfer is Transfer.WEIGHTED:
+            arguments |= {"order": order, "run": operands[0].width // operands[1].width}
+        elif port.transfer is Transfer.PRODUCT:
+            weights = [self._tensor(place).reshape(-1) for place in edges.weights]
+            arguments["weights"] = (
+                functools.reduce(torch.mul, weights).index_select(0, order)
+                if weights
+                else self._new(count).fill_(1)
+            )
             if port.partner is not None:
-                sums = self._edge_sums.setdefault(edges, self._sums(count))
-                arguments |= {"partner": self._array(port.partner), "sums": sums}
+                arguments["sums"] = self._edge_sums.setdefault(edges, self._sums(count))
         return arguments
 
     def _tensor(self, place: int) -> Tensor:

@@ -5,7 +5,6 @@ phases have completed, and then computes on each row by itself. The reverse work
 out again, so a solve keeps nothing of an evaluation but its point.
 """
 
-import dataclasses
 import enum
 from collections import defaultdict
 from typing import NamedTuple
@@ -13,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from . import derivatives, tiling
+from . import derivatives, graph_rewrites, tiling
 from .assembly import assemble_part
-from .graph import Edges, Graph, Value
+from .graph import ONE_ROW, Edges, Graph, Value
 from .native import CPU, fixed, processor
 from .program import Wanted, learnt_test
 
@@ -33,7 +32,8 @@ class PerRow(NamedTuple):
 
 
 class Transfer(enum.IntEnum):  # as in phase.h
-    TIME, LOAD, PRODUCT, STORE, ADD, SUM = range(6)
+    TIME, LOAD, PRODUCT, WEIGHTED, LARGEST, PICK, DOTS, SPREAD, TOTAL, TOP = range(10)
+    STORE, ADD, SUM = range(10, 13)
 
 
 class Port(NamedTuple):
@@ -42,8 +42,8 @@ class Port(NamedTuple):
     transfer: Transfer
     value: Value
     array: Array | None = None  # for ADD, that of the tensor whose gradient this is
-    edges: Edges | None = None  # PRODUCT
-    partner: Array | None = None  # PRODUCT
+    edges: Edges | None = None  # from PRODUCT to TOP
+    partner: Array | None = None  # that of their second operand
     constant: Value | None = None  # SUM: whose gradient this is
 
 
@@ -119,7 +119,10 @@ class PhasedProgram:
         return self._schedules[wanted, lanes]
 
     def _new_schedule(self, wanted: Wanted | None, lanes: int) -> Schedule:
-        graph = _one_domain_each(self.graph)
+        graph = graph_rewrites.fused(self.graph)
+        if wanted:
+            graph_rewrites.scale_before_products(graph)
+        graph = _one_domain_each(graph)
         outputs = [] if wanted else [Port(Transfer.STORE, graph.result, "value")]
         effects: list[Value] = []
         if wanted:
@@ -135,6 +138,9 @@ class PhasedProgram:
                 else Port(Transfer.SUM, g, constant=x)
                 for x, g in reverse.constants.items()
             ]
+        for x in graph.values:
+            if x.op == "sloped":  # only the reverse had a use for its last operand
+                x.op, x.operands = "detach", x.operands[:2]
         domains = {
             place: own.domain for place, k in self.tensor_at.items() if (own := self.per_row[k])
         }
@@ -149,24 +155,44 @@ def _place(rows: Value) -> int:
     return int(rows.places[0, 0])
 
 
+def _domains_read(x: Value, domain: int) -> tuple[int, ...]:
+    """That of each operand, where x is computed in `domain`."""
+    if not x.edges:
+        return (ONE_ROW if x.op == "spread" else domain,) * len(x.operands)
+    rows, columns = x.edges.rows, x.edges.columns
+    pairs = {"weighted": (columns, x.edges.entries), "dots": (rows, columns)}
+    return pairs.get(x.op, (columns, rows))[: len(x.operands)]
+
+
+def _transfer(x: Value, edges: Edges) -> Transfer:
+    if x.op != "aggregate":
+        return Transfer.TOP if edges.is_full else Transfer[x.op.upper()]
+    if edges.is_full:
+        return Transfer.TOTAL if edges.rows == ONE_ROW else Transfer.SPREAD
+    return Transfer.PICK if edges.picks else Transfer.PRODUCT
+
+
 def _one_domain_each(original: Graph) -> Graph:
     """A copy in which nodes and edges share no value, since their gradients could not be added."""
     values = original.needed_for([original.result])
     used_in: dict[Value, set[int]] = defaultdict(set, {original.result: {0}})
     for value in reversed(values):
-        for operand in value.operands:
-            used_in[operand] |= {value.edges.columns} if value.edges else used_in[value]
+        for domain in used_in[value]:
+            for operand, source in zip(value.operands, _domains_read(value, domain), strict=True):
+                used_in[operand].add(source)
     graph = Graph(original.pool_size, original.state.width, original.inputs.width)
     graph.literals = list(original.literals)
     copies = {(original.state, 0): graph.state, (original.inputs, 0): graph.inputs}
     for value in values:
         for domain in sorted(used_in[value]):
             if (value, domain) not in copies:
-                source = value.edges.columns if value.edges else domain
-                operands = tuple([copies[x, source] for x in value.operands])
-                terms = tuple([x._replace(source=copies[x.source, source]) for x in value.terms])
-                copy = dataclasses.replace(value, operands=operands, terms=terms)
-                copies[value, domain] = graph.add(copy)
+                pairs = zip(value.operands, _domains_read(value, domain), strict=True)
+                operands = [copies[pair] for pair in pairs]
+                copies[value, domain] = (
+                    graph.aggregate(operands[0], Edges(domain, ONE_ROW, None, None))
+                    if value.op == "spread"
+                    else graph.add(value.reading(operands))
+                )
     graph.result = copies[original.result, 0]
     return graph
 
@@ -182,7 +208,8 @@ class _Cutter:
         for x in graph.values:
             if x.edges:
                 levels = [0 if y.op in _ARRAYS else self.level[y] + 1 for y in x.operands]
-                self.level[x], self.domain[x] = max(levels), x.edges.rows
+                self.level[x] = max(levels)
+                self.domain[x] = x.edges.entries if x.op == "dots" else x.edges.rows
             elif x.op in _ARRAYS:
                 self.level[x] = 0
                 self.domain[x] = domains_of_tensors[_place(x)] if x.op == "rows" else 0
@@ -210,10 +237,11 @@ class _Cutter:
         entering: dict[Value, Port] = {}
         for x in graph.needed_for([*(port.value for port in outputs), *effects]):
             if x.edges:
-                first, last = x.operands[0], x.operands[-1]
-                source = store((self.level[first], x.edges.columns), first)
-                partner = store((self.level[last], x.edges.rows), last) if x.operands[1:] else None
-                entering[x] = Port(Transfer.PRODUCT, x, source, x.edges, partner)
+                pairs = zip(x.operands, _domains_read(x, x.edges.rows), strict=True)
+                source, *partner = [store((self.level[y], domain), y) for y, domain in pairs]
+                entering[x] = Port(
+                    _transfer(x, x.edges), x, source, x.edges, next(iter(partner), None)
+                )
         # Each output joins the first phase that can compute it, so as to add few passes.
         ends: list[tuple[Value, Port | None]] = [(port.value, port) for port in outputs]
         for x, output in sorted(ends + [(x, None) for x in effects], key=self._latest_first):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,14 @@ import torch
 from .._kernels.graph import Edges, Graph, Indices, Value
 from .._kernels.phases import PerRow, PhasedProgram
 from . import trace
-from .stand_ins import MIXED, Product
+from .graph_reductions import (
+    edge_count,
+    kinked_maxima,
+    maximum_at_nodes,
+    maximum_of_all,
+    sum_of_all,
+)
+from .stand_ins import MIXED, Product, Reduction
 from .symbols import ROWS_MIXED, Builder, Symbol
 from .trace import Signature, Unsupported
 from .translate import Replay, Translation
@@ -80,20 +88,21 @@ class _GraphReplay(Replay):
 
     def _finish(self, result: Symbol) -> PhasedProgram:
         self.builder.finish(result.moved("movedim", self.axis, 0))
+        self.builder.graph.kinks += kinked_maxima(self.builder.graph)
         return PhasedProgram(self.builder.graph, self.axis, self.sizes, self.per_row)
 
     def _argument(self, x: Any) -> Any:
         match x:
             case (trace.CONSTANT, index, dtype) if own := self.per_row[index]:
                 shape, place = self.signature.constants[index], self.offsets[index]
-                rows = Value("rows", shape.numel() // self.rows, places=np.array([[place]]))
-                rows = self.builder.graph.add(rows, ("rows", place))
+                rows = self.builder.graph.rows(place, shape.numel() // self.rows)
                 return self.builder.along(own.axis, rows, shape).of(dtype)
         return super()._argument(x)
 
     def _run(self, func: Any, args: list[Any], kwargs: dict[str, Any], results: Any) -> None:
         indices = [index for index, _, _ in results]
-        self.writes |= isinstance(func, Product) and indices[0] < len(self.tracked)
+        if isinstance(func, Product) and indices[0] < len(self.tracked):
+            self.written.add(indices[0])
         super()._run(func, args, kwargs, results)
         if any(self.tracked[index].shape != self.shapes[index] for index in indices):
             raise Unsupported(MIXED)
@@ -101,20 +110,64 @@ class _GraphReplay(Replay):
     def _compute(
         self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype
     ) -> Symbol:
+        if isinstance(func, Reduction):
+            return self._reduced(func, *args)
         if not isinstance(func, Product):
             return super()._compute(func, name, args, kwargs, dtype)
         x, base, alpha, beta, values = args
         builder, edges = self.builder, func.edges
+        if base is not None and (beta == 0 or (base.entries == builder.symbol(0).entries).all()):
+            base = None
+        if func.reduce != "sum" or (base is not None and not func.include_self):
+            return self._scatter_reduced(func, x, base)
         if values is not None:
             edges = edges._replace(weights=(_weight(builder.rows_of(values, 0)),))
         rows = builder.rows_of(x, func.axis)
         value = builder.graph.aggregate(rows, edges) if edges.sources is not None else None
         result = builder.along(func.axis, value or _scattered(builder.graph, rows, edges), x.shape)
         result = result if alpha == 1 else result * alpha
-        if base is None or beta == 0 or (base.entries == builder.symbol(0).entries).all():
+        if base is None:
             return result
         base = base.moved("expand", result.shape)
         return result + (base if beta == 1 else base * beta)
+
+    def _scatter_reduced(self, func: Product, x: Symbol, base: Symbol | None) -> Symbol:
+        builder, graph, do = self.builder, self.builder.graph, self.builder.graph.apply
+        rows = builder.rows_of(x, func.axis)
+        own = builder.rows_of(base or builder.symbol(0).moved("expand", x.shape), func.axis)
+        if func.reduce in ("amax", "amin"):
+            signed = functools.partial(_signed, graph, func.reduce)
+            top = maximum_at_nodes(graph, signed(rows), signed(own), func.edges, func.include_self)
+            return builder.along(func.axis, signed(top), x.shape)
+        value, count = _scattered(graph, rows, func.edges), edge_count(graph, func.edges, own.width)
+        if func.include_self:
+            value = do("divide", do("add", value, own), do("add", count, 1.0))
+        else:
+            if func.reduce == "mean":
+                value = do("divide", value, do("where", count, count, 1.0))
+            value = do("where", count, value, own)
+        return builder.along(func.axis, value, x.shape)
+
+    def _reduced(self, func: Reduction, x: Symbol, count: Symbol) -> Symbol:
+        builder, graph = self.builder, self.builder.graph
+        kept = [axis for axis in range(x.ndim) if axis not in func.dims]
+        rows = builder.rows_of(x.moved("permute", func.dims[0], *kept, *func.dims[1:]), 0)
+        shape = [
+            1 if k in func.dims else n for k, n in enumerate(x.shape) if func.keepdim or k in kept
+        ]
+        width = math.prod(shape)
+        if func.reduce in ("amax", "amin"):
+            signed = functools.partial(_signed, graph, func.reduce)
+            value = signed(maximum_of_all(graph, signed(rows), func.domain, width))
+        else:
+            value = sum_of_all(graph, rows, func.domain, width)
+        result = builder.shared(builder.tracked(value, (self.rows, *shape)))
+        return result / count / (rows.width // width) if func.reduce == "mean" else result
+
+
+def _signed(graph: Graph, reduce: str, x: Value) -> Value:
+    """A minimum is the maximum of the negatives, negated."""
+    return graph.apply("multiply", x, -1.0) if reduce == "amin" else x
 
 
 def _weight(x: Value) -> Any:
@@ -140,12 +193,12 @@ def _is_linear(x: Value) -> bool:
         return all(map(_is_linear, x.operands))
     if parts := _factored(x):
         return _is_linear(parts[0])
-    return x.edges is not None and x.edges.targets is None
+    return x.edges is not None and x.edges.picks
 
 
 def _scattered(graph: Graph, x: Value, edges: Edges) -> Value:
     """The sum of the messages x at their targets. Linear ones are never written out."""
-    if x.edges and x.edges.targets is None:
+    if x.edges and x.edges.picks:
         fused = edges._replace(columns=x.edges.columns, sources=x.edges.sources)
         return graph.aggregate(x.operands[0], fused)
     if parts := _factored(x):

@@ -2,7 +2,7 @@
 
 The nodes are the rows of such an f, and so are the edges, in a *domain* of their own. The axis of
 each tensor along which its rows lie gets a stand-in length of a few rows, and each call that reads
-other rows becomes a `Product`. One program then serves every graph.
+other rows becomes a `Product` or a `Reduction`. One program then serves every graph.
 
 Where a number of rows equals another length, the axis is a guess. The replay checks every shape,
 so a wrong guess only means that f is called.
@@ -21,6 +21,7 @@ from .._kernels.graph import Edges
 from .kinds import Kind, kind_of, name_of
 from .trace import (
     CONSTANT,
+    FLAG,
     INDICES,
     NUMBER,
     SEQUENCE,
@@ -34,8 +35,11 @@ from .trace import (
     unexpanded,
 )
 
-MIXED = "it mixes the nodes or edges of a graph other than by sums over edges"
-_SCATTERS = frozenset({"index_add", "index_add_", "scatter_add", "scatter_add_"})
+MIXED = "it mixes the nodes or edges of a graph other than by sums, means and maxima"
+_SCATTERS = frozenset(
+    {"index_add", "index_add_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"}
+)
+_REDUCTIONS = {x: x for x in ("sum", "mean", "amax", "amin")} | {"max": "amax", "min": "amin"}
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "mv", "_sparse_mm"})
 _PRODUCTS_WITH_BASE = frozenset({"addmm", "addmm_", "_sparse_addmm"})
 _TAKE_MATRICES = _PRODUCTS | {"linear", "einsum", "__rmatmul__"}
@@ -46,10 +50,25 @@ _EVERYTHING = (SLICE, None, None, None)
 @dataclass(frozen=True)
 class Product:
     """Stands for a call. Its arguments are x, base, alpha, beta and values, and its result is
-    beta base + alpha A x, with A along `axis`. The base and A's values may be None."""
+    beta base + alpha A x, with A along `axis`. The base and A's values may be None.
+
+    For scatter_reduce, `reduce` and `include_self` say what takes the place of the sum.
+    """
 
     edges: Edges
     axis: int
+    reduce: str = "sum"
+    include_self: bool = True
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Stands for a call that reduces all rows. Its arguments are x, and how many there are."""
+
+    reduce: str
+    domain: int
+    dims: tuple[int, ...]  # the rows' first
+    keepdim: bool
 
 
 class StandIns(NamedTuple):
@@ -200,10 +219,12 @@ class _Rewriter:
     # Calls that read other rows
 
     def _product(self, call: Any) -> Any:
-        """The call as a Product, if it is one."""
+        """The call as a Product or a Reduction, if it is one."""
         name = name_of(call[0])
         if name in _SCATTERS:
             return self._scatter(call)
+        if name in _REDUCTIONS:
+            return self._reduction(call)
         if self.trace.uses_sparse and any(_is(x, SPARSE) for x in _operands(call)):
             return self._sparse_product(call)
         if selection := _selection(call, self.shapes):
@@ -222,7 +243,33 @@ class _Rewriter:
             raise _unsupported(call)
         axis = dim % len(self._shape(x))
         self._edge_list(call, index[1], axis, base, self._shape(x))
-        return self._as_product(call, axis, (index[1], None), x, base, alpha)
+        if "reduce" not in name_of(call[0]):
+            return self._as_product(call, axis, (index[1], None), x, base, alpha)
+        *_, reduce, flag = _bound(call, "input", "dim", "index", "src", "reduce", "include_self")
+        if reduce not in _REDUCTIONS:
+            raise _unsupported(call)
+        product, *rest = self._as_product(call, axis, (index[1], None), x, base)
+        return Product(product.edges, axis, _REDUCTIONS[reduce], flag != (FLAG, False)), *rest
+
+    def _reduction(self, call: Any) -> Any:
+        name, results = name_of(call[0]), call[3]
+        x, dim, keepdim = _bound(call, "input", "dim", "keepdim")
+        if not _is(x, TRACKED) or not (rows := self.tracked[x[1]]):
+            return None
+        if name in ("max", "min") and len(call[1]) + len(call[2]) > 1:  # of two, or with indices
+            return None
+        named, ndim = dict(call[2]), len(self.shapes[x[1]])
+        dim, keepdim = named.get("axis", dim), named.get("keepdims", keepdim)
+        chosen = (dim is not None and _leaves([dim])) or range(ndim)
+        if any(type(axis) is not int for axis in chosen):
+            return None
+        dims = {axis % ndim for axis in chosen}
+        if rows.axis not in dims or results[0][2] is not self.signature.dtype:
+            return None
+        self._assign((TRACKED, results[0][0]), None)
+        domain, order = self._domain(rows.length), (rows.axis, *sorted(dims - {rows.axis}))
+        reduction = Reduction(_REDUCTIONS[name], domain, order, keepdim == (FLAG, True))
+        return reduction, (x, (NUMBER, len(self.trace.numbers) + domain)), (), results
 
     def _sparse_product(self, call: Any) -> Any:
         name, base, alpha, beta = name_of(call[0]), None, None, None

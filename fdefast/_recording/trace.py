@@ -312,6 +312,7 @@ _TAKE_INDICES = (
     *("item__", "select", "narrow", "roll"),
     *("gather", "take_along_dim", "repeat_interleave"),
     *("index_add", "index_add_", "scatter_add", "scatter_add_"),
+    *("scatter_reduce", "scatter_reduce_"),
 )
 # A new value for one of these numbers needs no new program.
 TAKE_ANY_NUMBER = frozenset({"add", "sub", "mul", "div", "__rsub__", "__rdiv__", "__rtruediv__"})

@@ -67,7 +67,7 @@ def translate(signature: Signature, numbers: int, aliases: tuple[int, ...]) -> T
 class Replay:
     def __init__(self, signature: Signature, numbers: int) -> None:
         self.signature = signature
-        self.writes = False
+        self.written: set[int] = set()  # the tracked tensors that change in place
         self.sources: dict[int, set[_Source]] = defaultdict(set)  # by memory, which views share
         self._start(numbers)
 
@@ -101,7 +101,7 @@ class Replay:
                     self.sources[self._memory(index)].update(
                         _Source(constant, compared or is_whole) for constant, compared in found
                     )
-        if self.writes and aliases != first_aliases([x.entries for x in self.tracked]):
+        if self.written and not self._writes_reach_the_same(aliases):
             raise Unsupported("it mixes in-place ops with detach, or with a view such as einsum's")
         builder = self.builder
         program = self._finish(self._argument(self.signature.result))
@@ -113,6 +113,14 @@ class Replay:
             unreached=tuple(index for index in cut_off if (index, True) not in reached),
             only_compared=tuple(index for index in cut_off if (index, True) in reached),
             unrounded=tuple(builder.unrounded),
+        )
+
+    def _writes_reach_the_same(self, real: tuple[int, ...]) -> bool:
+        """Whether each written tensor shares its memory with the same others here as in f."""
+        own = first_aliases([x.entries for x in self.tracked])
+        pairs = set(zip(real, own, strict=False))
+        return len(real) == len(own) and all(
+            (a == real[index]) == (b == own[index]) for index in self.written for a, b in pairs
         )
 
     def _finish(self, result: Symbol) -> Any:
@@ -165,7 +173,8 @@ class Replay:
 
     def _run(self, func: Any, args: list[Any], kwargs: dict[str, Any], results: Any) -> None:
         name = name_of(func)
-        self.writes |= kind_of(func) is Kind.IN_PLACE or bool(kwargs.get("inplace"))
+        if kind_of(func) is Kind.IN_PLACE or kwargs.get("inplace"):
+            self.written.update(index for index, _, _ in results)
         if name in ("__getitem__", "__setitem__") and any(
             isinstance(x, Symbol) for x in (args[1] if type(args[1]) is tuple else args[1:2])
         ):

@@ -15,7 +15,8 @@ _BRANCHES = COMPARISONS | ROUNDINGS | BENDS
 # Polynomials and standard networks are made of these.
 _BROAD = frozenset(
     {"state", "add", "subtract", "multiply", "gather", "linear", "detach", "where"}
-    | {"relu", "elu", "tanh", "sigmoid", "erf", "single", "aggregate"}
+    | {"relu", "elu", "tanh", "sigmoid", "erf", "single"}
+    | {"aggregate", "spread", "largest", "sloped"}
 )
 
 
