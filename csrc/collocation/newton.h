@@ -88,6 +88,7 @@ class Newton {
       if (!sparse_.find_spread(e)) return false;
       iterate_.set_floor(e, false);
     }
+    if (has_entries(kind) && sparse_.inverts()) return true;
     const bool found =
         has_entries(kind) ? solve_with_entries(e, goal) : solve_with_differences(e, factored);
     if (gmres_.steps > kMostPlainSteps) see_slow_gmres();

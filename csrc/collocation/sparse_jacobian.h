@@ -88,19 +88,21 @@ class SparseJacobian {
     }
   }
 
+  // Whether `precondition` is the inverse itself, as it is on fixed steps until J changes.
+  bool inverts() const {
+    return has_one_implicit_node() && !is_new_ && sparsity_.is_exact_for(gamma_);
+  }
+
   // x = about (I - J W)^-1 x, for a stage array.
   void precondition(double* x) {
     const Scheme& scheme = iterate_.scheme;
-    // With one implicit node, W is a number. A node at the panel's start is explicit.
-    const bool is_scalar = s_ - scheme.method.nodes.starts_at_zero() == 1;
     twice_.resize(s_ * n_);
-    if (is_scalar) std::copy_n(x, (s_ - 1) * n_, twice_.begin());
+    if (has_one_implicit_node()) return substitute(x);
     for (int first = 0; first < s_; first += kWide) {
       to_lanes(x, first);
       solve_lanes(x, first);
-      if (!is_scalar) solve_lanes(twice_.data(), first);
+      solve_lanes(twice_.data(), first);
     }
-    if (is_scalar) return void(std::copy_n(twice_.begin(), (s_ - 1) * n_, x));
     const Vector& gamma = sparsity_.gamma();
     for (size_t i = 0; i < s_ * n_; i += n_) {
       each_pack(n_, [&](size_t c) {
@@ -175,6 +177,27 @@ class SparseJacobian {
 
   Packed& pack_of(int entry, int node) { return slopes_[size_t(node / kWide) * entries_ + entry]; }
   double slope(int entry, int node) { return pack_of(entry, node).value[node % kWide]; }
+
+  // The trapezoid rule's first node is explicit.
+  bool has_one_implicit_node() const {
+    return s_ - iterate_.scheme.method.nodes.starts_at_zero() == 1;
+  }
+
+  // Then W is a number, or triangular, and R solves for the last node.
+  void substitute(double* x) {
+    auto couple = [&](int from, int to) {
+      std::fill(twice_.begin(), twice_.end(), 0);
+      std::copy_n(x + from * n_, n_, &twice_[from * n_]);
+      iterate_.weigh(twice_.data(), nullptr, twice_.data());
+      product(twice_.data(), twice_.data());
+      for (size_t i = to * n_; i < (to + 1) * n_; ++i) x[i] += twice_[i];
+    };
+    if (s_ > 1 && !iterate_.settings.adjoint) couple(0, 1);
+    to_lanes(x, 0);
+    solve_lanes(twice_.data(), 0);
+    std::copy_n(&twice_[(s_ - 1) * n_], n_, x + (s_ - 1) * n_);
+    if (s_ > 1 && iterate_.settings.adjoint) couple(1, 0);
+  }
 
   // The sum of |J| times the sizes, along a row.
   double terms(int i, const Vector& sizes) const {

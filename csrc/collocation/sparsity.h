@@ -50,6 +50,8 @@ class Sparsity {
   bool has_factors() const { return !gamma_.empty(); }
   const Vector& gamma() const { return gamma_; }  // of the factors, for each column
 
+  bool is_exact_for(const Vector& gamma) const { return !diagonal_.size() && gamma == gamma_; }
+
   // Factors anew where that pays. Old factors only cost more iterations, so they are kept until
   // they have done as much work as they took, unless gamma has moved very far. jacobian(entry) is
   // J, and `is_new` says whether that has changed. Returns whether it factored.
