@@ -22,7 +22,7 @@ class SparseLu {
     for (const Dissection::Node& node : dissection.nodes) {
       const int index = fronts_.size();
       progress.poll_at(index);
-      Front front{node, 0, borders_.size(), entries};
+      Front front{node, 0, borders_.size(), half_};
       auto add = [&](int k) {
         if (k >= node.first + node.size && std::exchange(seen_by[k], index) != index)
           borders_.push_back(k);
@@ -36,7 +36,7 @@ class SparseLu {
       std::sort(borders_.begin() + front.border_start, borders_.end());
       front.border = borders_.size() - front.border_start;
       const double p = node.size, b = front.border;
-      entries += p * (p + 2 * b);
+      entries += p * (p + 2 * b), half_ += p * (p + b);
       work += (p * (p * p / 3 + p * b + b * b)) / kWide + (p + b) * (p + b);
       fronts_.push_back(front), waiting.push_back(index);
     }
@@ -44,7 +44,7 @@ class SparseLu {
 
   // `matrix` has a number for each entry of the pattern.
   void factor(const Vector& matrix) {
-    grow(factors_, entries, progress_);
+    grow(factors_, 2 * half_ + 2 * kAhead, progress_);
     Indices local(place.size()), waiting;
     Vector dense, updates;  // the latter is a stack of the waiting fronts' Schur complements
     for (const Front& front : fronts_) {
@@ -73,12 +73,16 @@ class SparseLu {
         updates.resize(start);
       }
       eliminate(dense.data(), pitch, p, m);
-      double *left = &factors_[front.start], *right = left + size_t(m) * p;
+      double *lower = &factors_[front.start], *upper = &factors_[upper_start(front)];
       for (int i = 0; i < m; ++i) {
         const double* row = &dense[i * pitch];
-        left = std::copy_n(row, p, left);
-        if (i < p) right = std::copy_n(row + p, b, right);
-        if (i >= p) updates.insert(updates.end(), row + p, row + m);
+        lower = std::copy_n(row, p, lower);
+        if (i >= p) {
+          updates.insert(updates.end(), row + p, row + m);
+          continue;
+        }
+        std::copy_n(row + p, b, upper + size_t(i) * b);
+        std::copy_n(row, p, upper + size_t(p) * b + size_t(p - 1 - i) * p);
       }
       waiting.push_back(index);
     }
@@ -90,6 +94,7 @@ class SparseLu {
       const int p = front.size, *border = borders_.data() + front.border_start;
       const double* row = &factors_[front.start];
       Packed* own = x + front.first;
+      fetch_ahead(row, front);
       auto pivot = [&](int k) { return own[k].value; };
       for (int i = 1; i < p; ++i) own[i].value -= dot(row + size_t(i) * p, i, pivot);
       each_dot(row + size_t(p) * p, front.border, p, pivot,
@@ -97,13 +102,14 @@ class SparseLu {
     }
     for (auto front = fronts_.rbegin(); front != fronts_.rend(); ++front) {
       const int p = front->size, b = front->border, *border = borders_.data() + front->border_start;
-      const double* left = &factors_[front->start];
+      const double* upper = &factors_[upper_start(*front)];
+      fetch_ahead(upper, *front);
       Packed* own = x + front->first;
       each_dot(
-          left + size_t(p + b) * p, p, b, [&](int k) { return x[border[k]].value; },
+          upper, p, b, [&](int k) { return x[border[k]].value; },
           [&](int i, Wide sum) { own[i].value -= sum; });
       for (int i = p - 1; i >= 0; --i) {
-        const double* row = left + size_t(i) * p;
+        const double* row = upper + size_t(p) * b + size_t(p - 1 - i) * p;
         const Wide known = dot(row + i + 1, p - 1 - i, [&](int k) { return own[i + 1 + k].value; });
         own[i].value = (own[i].value - known) * row[i];
       }
@@ -111,14 +117,27 @@ class SparseLu {
   }
 
  private:
-  static constexpr int kPanel = 8;  // pivots that update a row together
+  static constexpr int kPanel = 8;       // pivots that update a row together
+  static constexpr size_t kAhead = 512;  // numbers
 
   // The dense matrix of a node's unknowns and of its border: the later ones that they are coupled
-  // to. Its factors are the first `size` columns, and then the rest of the first `size` rows.
+  // to. Its first `size` columns are kept for the forward substitution, and its first `size` rows
+  // for the backward one, each in the order in which they are read.
   struct Front : Dissection::Node {
     int border;
     size_t border_start, start;
   };
+
+  size_t upper_start(const Front& front) const {
+    return 2 * half_ - front.start - size_t(front.size) * (front.size + front.border);
+  }
+
+  // Large factors come from main memory, and small fronts are too irregular for the processor to
+  // foresee their reads.
+  static void fetch_ahead(const double* numbers, const Front& front) {
+    const size_t count = lesser(size_t(front.size) * (front.size + front.border), kAhead);
+    for (size_t k = 0; k < count; k += 8) prefetch(numbers + kAhead + k);
+  }
 
   template <class F>
   static Wide dot(const double* row, int count, F pack) {
@@ -176,6 +195,7 @@ class SparseLu {
   Indices order_, borders_;
   std::vector<Front> fronts_;
   Vector factors_;
+  size_t half_ = 0;  // of them
 };
 
 }  // namespace fdefast::collocation
