@@ -256,10 +256,11 @@ def test_a_steep_front_between_the_nodes_keeps_its_gradient():
     assert level.grad.item() == pytest.approx(-1e-6, rel=1e-3)
 
 
-def test_an_f_that_has_changed_is_refused():
-    rates = {"k": 1.0}
+@pytest.mark.parametrize("new", [2.0, learnt(1.0)], ids=["another value", "another tensor"])
+def test_an_f_that_has_changed_is_refused(new):
+    rates = {"k": learnt(1.0)}
     y = solve(lambda t, y: -rates["k"] * y, [0, 1], learnt(torch.ones(300, 1)), 0.7, native=False)
-    rates["k"] = 2.0
+    rates["k"] = new
     with pytest.raises(fdefast.SolverError, match="changed"):
         y.sum().backward()
 

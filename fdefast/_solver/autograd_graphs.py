@@ -79,6 +79,13 @@ def _walk_call(call: Call) -> tuple[set[Node], Exits]:
     return _walk([call.value.grad_fn], is_inside)
 
 
+def uses_each(value: torch.Tensor, edges: Sequence[Edge]) -> bool:
+    """Unlike `traced`, this needs no sequence numbers, which a GPU's backward thread has anew."""
+    known = set(edges)
+    exits = _walk([value.grad_fn], lambda node, index: (node, index) not in known)[1]
+    return known == {edge for found in exits.values() for _, edge in found}
+
+
 def nodes_of(call: Call) -> set[Node]:
     return _walk_call(call)[0]
 

@@ -13,7 +13,7 @@ from ..._kernels.cotangents import split
 from ..._kernels.second_order import refuse_changed_sources
 from ..._kernels.tracking import kept_in_memory
 from ..._switches import Traits
-from ..autograd_graphs import Call, Graphs, traced
+from ..autograd_graphs import Call, Graphs, traced, uses_each
 from ..errors import changed_function_error
 from ..launcher import Wanted
 from ..plan import Plan
@@ -110,8 +110,8 @@ class _Witness:
             return traced(value, y, True)
 
     def check(self) -> None:
-        calls, value = [self._call(), self._call()], self.call.value.detach()
+        again, value = self._call().value, self.call.value.detach()
         noise = 100 * self._plan.eps * (value.abs().max() + self._y.abs().max() / self._plan.span)
-        is_same = (calls[0].value.detach() - value).abs().max() <= noise
-        if not is_same or Graphs([calls], [], self.graphs).has_new_edges:
+        is_same = (again.detach() - value).abs().max() <= noise
+        if not (is_same and uses_each(again, self.graphs.edges)):
             raise changed_function_error("f", self._plan.t0)
