@@ -9,18 +9,20 @@ cancels, or has decayed, to the rounding of its own terms is held to that roundi
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import signal
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
 
 import fdefast
+from fdefast._solver import adaptive, tuning
 
 from .harness import print_table, verdict
 from .problems import (
@@ -35,12 +37,13 @@ from .problems import (
 from .problems.operations import TORCH
 
 SEED, COUNT = 20270204, 2000  # never develop on this seed
+EXPLICIT_SEED = 20270304  # nor on this
 MOST_REFUSED = 0.02
 MAY_REFUSE = "right_or_refused"  # the family that the manual says may raise
 TIME_LIMIT = 20.0  # seconds of the processor's time for one problem
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Verdict:
     """A ratio is an error over what the contract allows."""
 
@@ -202,7 +205,41 @@ def with_references(seed: int) -> Iterator[tuple[Problem, Reference]]:
             print(f"Problem {index} is left out: {error}")
 
 
-def run(device: str) -> None:
+class _NotExplicit(BaseException):
+    """It passes through `judge`."""
+
+
+@contextlib.contextmanager
+def only_explicit() -> Iterator[None]:
+    """States of any size get the explicit attempt, and one that it does not solve raises."""
+    always = tuning.Adams(least_called=1, least_compiled=1)
+    with (
+        mock.patch.object(tuning, "TUNING", tuning.Tuning(adams=always)),
+        mock.patch.object(adaptive, "states_by_collocation", side_effect=_NotExplicit),
+    ):
+        yield
+
+
+def explicit_verdicts(
+    problems: Iterable[Problem], device: str = "cpu"
+) -> Iterator[tuple[Problem, Verdict]]:
+    """Of those that the explicit attempt solves."""
+    for problem in problems:
+        found = None
+        with only_explicit(), contextlib.suppress(_NotExplicit, ArithmeticError):
+            with contextlib.suppress(fdefast.SolverError):
+                solve(dataclasses.replace(problem, learnt=()), device)  # before the dear reference
+            found = problem, judge(problem, None, device)
+        if found:
+            yield found
+
+
+def run(device: str, *sections: str) -> None:
+    """`contract:explicit` judges the explicit attempt, which such small problems never get."""
+    if "explicit" in sections:
+        problems = (make_problem(EXPLICIT_SEED, index) for index in range(COUNT))
+        judged = [(p.family, found) for p, found in explicit_verdicts(problems, device)]
+        return report("The explicit attempt", judged)
     pairs = itertools.islice(with_references(SEED), COUNT)
     report("The contract", [(p.family, judge(p, known, device)) for p, known in pairs])
 

@@ -18,7 +18,8 @@ COUNT = 340
 
 def variations() -> Iterator[tuple[str, float, list[tuning.Tuning]]]:
     default = tuning.Tuning()
-    for group, constants in default._asdict().items():
+    for group in ("steps", "checks"):  # these problems are too small for the explicit attempt
+        constants = getattr(default, group)
         for name, value in constants._asdict().items():
             moved = [constants._replace(**{name: type(value)(value * x)}) for x in (0.5, 2)]
             yield name, value, [default._replace(**{group: x}) for x in moved]

@@ -11,7 +11,7 @@ import fdefast
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed fdefast is tested
 
-from benchmarks.contract import MAY_REFUSE, judge
+from benchmarks.contract import MAY_REFUSE, explicit_verdicts, judge
 from benchmarks.problems import FAMILIES, make_problem, make_reference
 
 SEED, EACH = 1, 12
@@ -28,6 +28,13 @@ def test_random_problems_keep_the_contract(family):
         verdict = judge(problem)
         accepted = ("within", "refused") if family == MAY_REFUSE else ("within",)
         assert verdict.status in accepted, f"{problem}\n{verdict}"
+
+
+def test_the_explicit_attempt_keeps_the_contract():
+    judged = list(explicit_verdicts(make_problem(SEED, index) for index in range(100)))
+    assert len(judged) > 15
+    for problem, verdict in judged:
+        assert verdict.status == "within", f"{problem}\n{verdict}"
 
 
 @pytest.mark.parametrize("family", ["batch", "sampled_input"])

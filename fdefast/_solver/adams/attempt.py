@@ -28,7 +28,8 @@ def suits(plan: Plan, traits: Traits, is_called: bool) -> bool:
     """Whether the attempt pays, and nothing known of the problem could deceive its check."""
     problem, how, tuning = plan.problem, plan.how, plan.tuning.adams
     is_large = problem.y0.numel() >= (tuning.least_called if is_called else tuning.least_compiled)
-    if not is_large and (problem.y0.is_cpu or traits.has_narrow_features or traits.has_fronts):
+    is_rough = traits.has_kinks or traits.has_narrow_features or traits.has_fronts
+    if not is_large and (problem.y0.is_cpu or is_rough):  # few numbers may all agree by chance
         return False
     return (
         isinstance(how, Control)
