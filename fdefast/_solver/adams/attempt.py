@@ -85,8 +85,9 @@ def _most_steps(plan: Plan, recorded: Recorded | None, differentiates: bool) -> 
     y0, tuning = plan.problem.y0, plan.tuning.adams
     most, numbers = tuning.most_steps, y0.numel() * (_KEPT_STATES if differentiates else 1)
     if recorded and not isinstance(recorded.program, GraphProgram):
-        most = tuning.most_compiled_steps if y0.is_cpu else most
-        if differentiates and recorded.program.graph.kinks:  # gates need a whole tape
+        has_kinks = bool(recorded.program.graph.kinks)  # which make collocation dearer too
+        most = tuning.most_compiled_steps * (1 + has_kinks) if y0.is_cpu else most
+        if differentiates and has_kinks:  # gates need a whole tape
             numbers += len(y0) * recorded.program.size.slots
     return int(min(most, memory_of(y0.device) / 2 / (numbers * y0.itemsize)))
 
