@@ -110,6 +110,13 @@ def test_a_fine_grid_with_nodes_takes_the_steps_of_a_coarse_one(dtype, native):
     assert steps(400 if dtype is F32 and not native else 4000) <= 1.5 * steps(10)
 
 
+def test_a_mildly_stiff_reaction_with_nodal_lines_takes_few_steps():
+    wave = torch.sin(2 * math.pi * torch.arange(32, dtype=F64) / 32)
+    y = solve(lambda t, u: 10.24 * torus(u) + 3 * (u - u**3), TIMES, wave.outer(wave)[None], 0.7)
+    assert last_path().steps < 100
+    assert (y + y.roll(16, 2)).abs().max() < 1e-8
+
+
 def test_a_called_float32_stencil_that_rounding_swamps_says_so():
     y0 = torch.sin(2 * math.pi * torch.arange(10_000) / 10_000)[None]
     with pytest.raises(SolverError, match=r"terms of f cancel.*float64"):

@@ -22,7 +22,11 @@ class Newton {
         sparse_(iterate, differences_, sparsity),
         gmres_(iterate.progress) {}
 
-  bool has_sparse_factors() const { return sparsity_.has_factors(); }
+  bool may_have_entries() const { return !sparsity_.searches; }
+  // Whether sparse factors are at hand, or GMRES alone has cost as much as a search for them.
+  bool prefers_factors() const {
+    return sparsity_.has_factors() || (may_be_sparse() && steps_ > kStepsOfSearch);
+  }
   bool is_sparse() const { return kind_ == kSparse; }
   bool only_preconditions() const { return kind_ == kSparse && !sparse_.is_exact(); }
   bool knows_stiffness() const { return sparsity_.has_factors() && sparse_.is_exact(); }
@@ -91,6 +95,7 @@ class Newton {
     if (has_entries(kind) && sparse_.inverts()) return true;
     const bool found =
         has_entries(kind) ? solve_with_entries(e, goal) : solve_with_differences(e, factored);
+    steps_ += gmres_.steps;
     if (gmres_.steps > kMostPlainSteps) see_slow_gmres();
     return found;
   }
@@ -109,6 +114,7 @@ class Newton {
   // GMRES's steps: before a wide f is searched for a pattern, before factors are tried, and at
   // most.
   static constexpr int kStepsBeforeSearch = 14, kMostPlainSteps = 30, kMostSteps = 500;
+  static constexpr int kStepsOfSearch = 60;  // that cost as much as one
   static constexpr double kMostBasisNumbers = 1e8;
   static constexpr double kMostFilled = 1 << 20;  // entries
   static constexpr double kTarget = 0.3;          // of GMRES's residual, in tolerances
@@ -117,6 +123,8 @@ class Newton {
   static constexpr double kStaleSparseRate = 0.01;  // a new J costs less than one more step
 
   bool is_narrow() const { return iterate_.columns.width <= DenseJacobian::kWidest; }
+
+  bool may_be_sparse() const { return !is_narrow() && !sparsity_.searches; }
 
   bool has_entries(Kind kind) const { return kind == kSparse && sparse_.is_exact(); }
 
@@ -142,7 +150,7 @@ class Newton {
   }
 
   int most_steps(bool factored) const {
-    if (!factored) return is_narrow() || sparsity_.searches ? kMostPlainSteps : kStepsBeforeSearch;
+    if (!factored) return may_be_sparse() ? kStepsBeforeSearch : kMostPlainSteps;
     const int fitting = lesser<double>(kMostSteps, kMostBasisNumbers / iterate_.change.size());
     return greater(kMostPlainSteps, fitting);
   }
@@ -245,9 +253,9 @@ class Newton {
   bool has_jacobian_ = false, is_doubted_ = false;
   bool has_dense_ = false;  // that would be of use too
   bool needs_pivoting_ = false, fills_in_ = false;
-  int64_t slow_steps_ = 0;
-  bool is_old_ = false;  // from before this iteration
-  int age_ = 0;          // in solves
+  int64_t steps_ = 0, slow_steps_ = 0;  // of GMRES
+  bool is_old_ = false;                 // from before this iteration
+  int age_ = 0;                         // in solves
   int64_t factored_version_ = -1;
   double reduction_ = kFinestReduction, krylov_stiffness_ = 0;
   Vector units_, weights_, x_, shift_;

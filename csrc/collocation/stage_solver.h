@@ -33,7 +33,7 @@ class StageSolver {
       level_ = greater(level_, small_ ? kFactored : kKrylov);
       until_retry_ = retries_ = 2 * std::clamp(retries_, 2, 1 << 24);
     }
-    if (newton_.has_sparse_factors()) level_ = kFactored;
+    if (newton_.prefers_factors()) level_ = kFactored;
     set_strictness();
     for (;; level_ = kFactored) {
       if (equations.close_guess) {
@@ -162,6 +162,8 @@ class StageSolver {
           if (rate > 1.2 || ++setbacks > 1) return false;
         }
       } else if (rate > kStaleRate) {
+        // Differences of f cannot resolve the nodes of a field, as its entries can.
+        if (level == kKrylov && newton_.may_have_entries() && norm > kRoundingNoise) return false;
         const bool is_current = fresh || level == kKrylov || newton_.only_preconditions();
         if (rate > 0.5 && is_current && is_noise(e)) return true;
         if (rate > 0.9 && ++setbacks > kMostSetbacks && !persists_) return false;
