@@ -355,6 +355,23 @@ def test_edges_that_change_in_place_are_seen():
     p.j.resize_(1000)  # which fails once numpy has shared its memory
 
 
+def test_a_base_that_stops_being_zero_is_seen():
+    p = graph()
+    base = torch.zeros_like(p.y0)
+    for _ in range(2):
+        check(lambda p, t, y: base.index_add(0, p.i, y[p.j]), p)
+        base += 1
+
+
+def test_a_graph_first_met_in_inference_mode_has_second_derivatives():
+    p = graph(seed=77)
+    with torch.inference_mode():
+        fdefast.solve(lambda *x: transformer(p, *x), T, p.y0, 0.7, h=0.1)
+    states = fdefast.solve(lambda *x: transformer(p, *x), T, p.y0, 0.7, h=0.1, native=True)
+    (slope,) = torch.autograd.grad(states.square().sum(), p.y0, create_graph=True)
+    assert torch.autograd.grad(slope.square().sum(), p.W)[0].isfinite().all()
+
+
 def test_a_training_loop_records_one_call_until_a_constant_starts_to_vary(monkeypatch):
     p, calls, call = graph(), [], Recorder.call
     monkeypatch.setattr(Recorder, "call", lambda *x: calls.append(None) or call(*x))

@@ -27,8 +27,22 @@ class _Compressed(NamedTuple):
     order: Tensor  # the edge that each entry came from
 
 
+class EdgeLists:
+    """What a signature leaves out of a graph."""
+
+    def __init__(self, counts: list[int], indices: dict[int, np.ndarray]) -> None:
+        self.counts = counts  # the rows of each domain
+        self._indices = indices  # by their places among the trace's
+        self._program: GraphProgram | None = None
+
+    def bound(self, phased: PhasedProgram) -> "GraphProgram":
+        if not self._program or self._program.phased is not phased:
+            self._program = GraphProgram(phased, self.counts, self._indices)
+        return self._program
+
+
 class GraphProgram:
-    """A program with the edges of this solve."""
+    """A program with the edges of one graph. It holds nothing of f's numbers."""
 
     def __init__(
         self, phased: PhasedProgram, counts: list[int], indices: dict[int, np.ndarray]
@@ -37,6 +51,7 @@ class GraphProgram:
         self.counts = [*counts, 1]  # the last is ONE_ROW's
         self._indices = indices
         self._compressed: dict[tuple[Any, ...], _Compressed] = {}
+        self._arguments: dict[tuple[Phase, int], dict[str, Any]] = {}
 
     def loses_to_torch(self, like: Tensor) -> bool:
         where, size = native.processor(native.CPU), self.phased.size
@@ -45,7 +60,7 @@ class GraphProgram:
     def reverse_reads_state(self, wanted: Wanted, dtype: torch.dtype) -> bool:
         return "state" in self.phased.schedule(wanted, dtype).arrays
 
-    def entries(self, edges: Edges) -> int:
+    def _entries(self, edges: Edges) -> int:
         return min([len(self._indices[k]) for k in edges[2:4] if k is not None])
 
     def compressed(self, edges: Edges) -> _Compressed:
@@ -53,11 +68,56 @@ class GraphProgram:
             lists = {"targets": edges.targets, "sources": edges.sources}
             given = {name: self._indices[k] for name, k in lists.items() if k is not None}
             arguments: dict[str, Any] = {name: torch.from_numpy(x) for name, x in given.items()}
-            arguments["edges"] = self.entries(edges)
+            arguments["edges"] = self._entries(edges)
             arguments |= {"rows": self.counts[edges.rows], "columns": self.counts[edges.columns]}
-            made = native.run("compress_rows", torch.float32, native.CPU, arguments)
+            with torch.inference_mode(False):  # a later solve may differentiate with these
+                made = native.run("compress_rows", torch.float32, native.CPU, arguments)
             self._compressed[key] = _Compressed(arguments["edges"], **made)
         return self._compressed[key]
+
+    def arguments(self, phase: Phase, workers: int, dtype: torch.dtype) -> dict[str, Any]:
+        """Those of a phase's launches that are the same in every solve."""
+        if (phase, workers) not in self._arguments:
+            rows = self.counts[phase.domain]
+            work = rows * (phase.slots + phase.multiplications // 8)
+            arguments: dict[str, Any] = {"rows": rows}
+            for k, port in enumerate(phase.ports):
+                if edges := port.edges:
+                    work += (
+                        0 if edges.is_full else self._entries(edges) * port.value.operands[0].width
+                    )
+                    arguments |= _numbered(self._matrix(port, edges, dtype), k)
+            arguments["tasks"] = max(
+                1, min(workers, work // _WORK_FOR_A_THREAD, rows // phase.tile)
+            )
+            self._arguments[phase, workers] = native.fixed(arguments) | phase.arguments
+        return self._arguments[phase, workers]
+
+    def _matrix(self, port: Port, edges: Edges, dtype: torch.dtype) -> dict[str, Any]:
+        """The arguments that say which rows a port reads."""
+        operands = port.value.operands
+        if port.transfer is Transfer.DOTS:
+            targets = Edges(edges.entries, edges.rows, None, edges.targets)
+            sources = Edges(edges.entries, edges.columns, None, edges.sources)
+            return {
+                "targets": self.compressed(targets).sources,
+                "sources": self.compressed(sources).sources,
+                "columns": self.counts[edges.rows],
+                "partner_rows": self.counts[edges.columns],
+                "run": operands[0].width // port.value.width,
+            }
+        arguments: dict[str, Any] = {"columns": self.counts[edges.columns]}
+        if not edges.is_full:
+            arguments |= self.compressed(edges)._asdict()
+        if port.transfer is Transfer.WEIGHTED:
+            arguments["run"] = operands[0].width // operands[1].width
+        elif port.transfer is Transfer.PRODUCT and not edges.weights:
+            arguments["weights"] = torch.ones(arguments["edges"], dtype=dtype, device=native.CPU)
+        return arguments
+
+
+def _numbered(arguments: dict[str, Any], port: int) -> dict[str, Any]:
+    return {f"{name}{port}": x for name, x in arguments.items()}
 
 
 class _Launches:
@@ -79,7 +139,7 @@ class _Launches:
         pairs = zip(tensors, phased.per_row, strict=True)
         shared = [blank if own else x.reshape(-1) for x, own in pairs]
         tail = numbers_as_tensor(numbers + schedule.literals, dtype, native.CPU)
-        pool = torch.cat([*shared, tail])
+        self._like = pool = torch.cat([*shared, tail])
         self._pool_sums = self._sums(workers, pool.numel() + _SPARE) if wanted else None
         self._arrays: dict[Array | None, Tensor] = {}
         self._row_sums: dict[Any, Tensor] = {}  # by the tensor's place
@@ -101,24 +161,16 @@ class _Launches:
         return self._new(shape, dtype=torch.float64)
 
     def _launch(self, phase: Phase, pool: Tensor, workers: int) -> dict[str, Any]:
-        rows = self._program.counts[phase.domain]
-        work = rows * (phase.slots + phase.multiplications // 8)
-        for port in phase.ports:
-            if port.edges and not port.edges.is_full:
-                work += self._program.entries(port.edges) * port.value.operands[0].width
-        tasks = max(1, min(workers, work // _WORK_FOR_A_THREAD, rows // phase.tile))
-        arguments: dict[str, Any] = {
+        lasting = self._program.arguments(phase, workers, self._dtype)
+        own: dict[str, Any] = {
             "numbers": pool.index_select(0, phase.places),
-            "rows": rows,
-            "tasks": tasks,
             "gradients": self._pool_sums,
             "gradient_count": 0 if self._pool_sums is None else self._pool_sums.shape[1],
         }
         for k, port in enumerate(phase.ports):
-            own = self._port(phase, port, rows, tasks)
-            arguments |= {f"{name}{k}": x for name, x in own.items()}
-        arguments = native.fixed(arguments) | phase.arguments
-        self._slots += [(arguments, key, x) for key, x in arguments.items() if isinstance(x, str)]
+            own |= _numbered(self._port(phase, port, lasting["rows"], lasting["tasks"]), k)
+        arguments = lasting | native.fixed(own)
+        self._slots += [(arguments, key, x) for key, x in own.items() if type(x) is str]
         return arguments
 
     def _port(self, phase: Phase, port: Port, rows: int, tasks: int) -> dict[str, Any]:
@@ -134,38 +186,10 @@ class _Launches:
         arguments = {"rows": self._array(port.array)}
         if port.partner is not None:
             arguments["partner"] = self._array(port.partner)
-        return arguments | self._matrix(port, port.edges) if port.edges else arguments
-
-    def _matrix(self, port: Port, edges: Edges) -> dict[str, Any]:
-        """The arguments that say which rows a port reads."""
-        program, operands = self._program, port.value.operands
-        if port.transfer is Transfer.DOTS:
-            ends = {
-                "targets": (edges.rows, edges.targets),
-                "sources": (edges.columns, edges.sources),
-            }
-            return {
-                name: program.compressed(Edges(edges.entries, domain, None, indices)).sources
-                for name, (domain, indices) in ends.items()
-            } | {
-                "columns": program.counts[edges.rows],
-                "partner_rows": program.counts[edges.columns],
-                "run": operands[0].width // port.value.width,
-            }
-        arguments: dict[str, Any] = {"columns": program.counts[edges.columns]}
-        if edges.is_full:
-            return arguments
-        count, starts, sources, order = program.compressed(edges)
-        arguments |= {"edges": count, "starts": starts, "sources": sources}
-        if port.transfer is Transfer.WEIGHTED:
-            arguments |= {"order": order, "run": operands[0].width // operands[1].width}
-        elif port.transfer is Transfer.PRODUCT:
+        if (edges := port.edges) and edges.weights:
+            count, _, _, order = self._program.compressed(edges)
             weights = [self._tensor(place).reshape(-1) for place in edges.weights]
-            arguments["weights"] = (
-                functools.reduce(torch.mul, weights).index_select(0, order)
-                if weights
-                else self._new(count).fill_(1)
-            )
+            arguments["weights"] = functools.reduce(torch.mul, weights).index_select(0, order)
             if port.partner is not None:
                 arguments["sums"] = self._edge_sums.setdefault(edges, self._sums(count))
         return arguments
@@ -185,7 +209,7 @@ class _Launches:
                 self._arrays[array] = rows.resolve_neg().contiguous()
             else:
                 shape = (self._program.counts[array[1]], array[0].width)
-                self._arrays[array] = native.empty(shape, self._new(0))
+                self._arrays[array] = native.empty(shape, self._like)
         return self._arrays[array]
 
 

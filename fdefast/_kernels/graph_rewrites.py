@@ -1,8 +1,7 @@
 """Rewrites an f on a graph so that its phases move fewer numbers. The values stay the same."""
 
-import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 
@@ -94,22 +93,37 @@ def scale_before_products(graph: Graph) -> None:
     """
     users = Counter(y for x in graph.needed_for([graph.result]) for y in x.operands)
 
-    def pushed(x: Value, scaled: Callable[[Value], Value]) -> Value | None:
-        """scaled(x). None if x is not linear in a product that nothing else uses."""
+    def scaled(x: Value, factors: list[Value]) -> Value:
+        return functools.reduce(functools.partial(graph.apply, "multiply"), factors, x)
+
+    def pushed(x: Value, factors: list[Value]) -> Value | None:
+        """x times the factors. None if x is not linear in a product that nothing else uses."""
         if users[x] > 1:
             return None
         if x.edges and x.op in ("aggregate", "weighted") and x.edges.columns == 0:
-            operands = (scaled(x.operands[0]), *x.operands[1:])
-            return graph.add(dataclasses.replace(x, operands=operands))
+            y, *weights = x.operands
+            numbers = [_as_number(graph, factor, w.width) for w in weights for factor in factors]
+            if numbers and all(numbers):  # the weights are the fewer
+                return graph.weighted(y, scaled(weights[0], [*filter(None, numbers)]), x.edges)
+            return graph.add(x.reading([scaled(y, factors), *weights]))
         if x.op in ("add", "subtract") and all(y.width for y in x.operands):
-            terms = [pushed(y, scaled) for y in x.operands]
+            terms = [pushed(y, factors) for y in x.operands]
             if any(terms):
                 pairs = zip(terms, x.operands, strict=True)
-                return graph.apply(x.op, *(term or scaled(y) for term, y in pairs))
+                return graph.apply(x.op, *(term or scaled(y, factors) for term, y in pairs))
         if x.op == "multiply":
             factor, other = x.operands if x.operands[0].op == "constant" else x.operands[::-1]
             if factor.op == "constant":
-                return pushed(other, lambda y: graph.apply("multiply", scaled(y), factor))
+                return pushed(other, [*factors, factor])
         return None
 
-    graph.result = pushed(graph.result, lambda x: x) or graph.result
+    graph.result = pushed(graph.result, []) or graph.result
+
+
+def _as_number(graph: Graph, constant: Value, width: int) -> Value | None:
+    """The constant with another width, if all its slots hold one number."""
+    places = constant.places
+    assert places is not None
+    if (places != places[0, 0]).any():
+        return None
+    return graph.constant(places[:, :width]) if constant.width else constant

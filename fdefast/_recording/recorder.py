@@ -16,14 +16,14 @@ import torch
 
 from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
-from .._kernels.graph_field import GraphProgram
+from .._kernels.graph_field import EdgeLists, GraphProgram
 from .._kernels.tracking import kept_in_memory
 from .._torch_internals import saved_tensor_hooks
 from .dtypes import are_exact
 from .graph_replay import translate_on_graph
 from .python_state import PythonState, code_of
-from .stand_ins import EdgeLists, with_indices
-from .trace import Signature, Trace, Unsupported, WaryTrace, unexpanded
+from .stand_ins import with_indices
+from .trace import Signature, Trace, Unsupported, WaryTrace, same_indices
 from .translate import Translation, translate
 
 _CHANGES = (
@@ -196,7 +196,7 @@ class Recorder:
             return _ROUNDS
         numbers = tuple(trace.numbers)
         if edges:
-            program, numbers = GraphProgram(program, *edges), (*numbers, *map(float, edges.counts))
+            program, numbers = edges.bound(program), (*numbers, *map(float, edges.counts))
         for index in unreached:  # an optimiser treats None and zeros differently
             tensors[index] = tensors[index].detach()
         originals = tuple(tensors)
@@ -262,12 +262,8 @@ def _same_numbers(first: Trace, second: Trace) -> bool:
         and len(first.captured) == len(second.captured)
         and all(map(_same_source, first.captured.values(), second.captured.values()))
         and all(map(_equal, first.constants, second.constants))
-        and all(map(_same_indices, first.indices, second.indices))
+        and all(map(same_indices, first.indices, second.indices))
     )
-
-
-def _same_indices(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and bool((unexpanded(a) == unexpanded(b)).all())
 
 
 def _same_source(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ so a wrong guess only means that f is called.
 import functools
 import itertools
 import math
+import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 
 from .._kernels.graph import Edges
+from .._kernels.graph_field import EdgeLists
 from .kinds import Kind, kind_of, name_of
 from .trace import (
     CONSTANT,
@@ -32,6 +34,7 @@ from .trace import (
     Signature,
     Trace,
     Unsupported,
+    same_indices,
     unexpanded,
 )
 
@@ -45,6 +48,9 @@ _PRODUCTS_WITH_BASE = frozenset({"addmm", "addmm_", "_sparse_addmm"})
 _TAKE_MATRICES = _PRODUCTS | {"linear", "einsum", "__rmatmul__"}
 _TAKE_A_SHAPE = frozenset({"view", "reshape", "expand", "broadcast_to", "new_zeros", "new_empty"})
 _EVERYTHING = (SLICE, None, None, None)
+_MOST_KEPT = (
+    1 << 20
+)  # indices kept until the next solve. With more, rewriting costs next to nothing.
 
 
 @dataclass(frozen=True)
@@ -78,37 +84,60 @@ class StandIns(NamedTuple):
     counts: int  # how many domains there are. Their lengths follow f's numbers in the pool.
 
 
-class EdgeLists(NamedTuple):
-    """What a signature leaves out of a graph."""
-
-    counts: list[int]  # the rows of each domain
-    indices: dict[int, np.ndarray]  # by their places among the trace's
-
-
 class _Rows(NamedTuple):
     axis: int
     length: int
+
+
+class _Rewriting(NamedTuple):
+    """A result, with all that it depends on. A training loop on one graph meets it again."""
+
+    signature: Signature
+    indices: list[np.ndarray]
+    are_zero: dict[int, bool]  # of the constants that were asked
+    result: tuple[Signature, EdgeLists]
+
+    def serves(self, signature: Signature, trace: Trace) -> bool:
+        return (
+            signature == self.signature
+            and all(map(same_indices, trace.indices, self.indices))
+            and all(_is_zero(trace.constants[k]) == was for k, was in self.are_zero.items())
+        )
+
+
+_last = threading.local()
 
 
 def with_indices(signature: Signature, trace: Trace) -> tuple[Signature, EdgeLists | None]:
     """The trace's whole signature and, if f works on a graph, the edges."""
     if not trace.indices:
         return signature, None
+    if (last := getattr(_last, "rewriting", None)) and last.serves(signature, trace):
+        return last.result
     if not trace.uses_sparse and not any(_needs_graph(x, trace.shapes) for x in signature.calls):
         return signature._replace(indices=tuple(map(_as_key, trace.indices))), None
     if not signature.is_cpu:
         raise Unsupported("it works on a graph, which is compiled on the CPU only")
     reasons = []
     for axis in range(len(signature.arguments[1])):
+        rewriter = _Rewriter(signature, trace, axis)
         try:
-            return _Rewriter(signature, trace, axis).rewritten()
+            result = rewriter.rewritten()
         except Unsupported as reason:
             reasons.append(str(reason))
+            continue
+        if sum([unexpanded(x).size for x in trace.indices]) <= _MOST_KEPT:
+            _last.rewriting = _Rewriting(signature, trace.indices, rewriter.are_zero, result)
+        return result
     raise Unsupported(next((reason for reason in reasons if reason != MIXED), MIXED))
 
 
 def _as_key(indices: np.ndarray) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(indices.ravel().tolist()), indices.shape
+
+
+def _is_zero(x: torch.Tensor) -> bool:
+    return not x.requires_grad and not torch.count_nonzero(x)
 
 
 def _is(x: Any, kind: int) -> bool:
@@ -170,6 +199,7 @@ class _Rewriter:
         self.counts = [nodes.length]  # of each domain
         self.edge_lists: dict[int, np.ndarray] = {}
         self.constants: dict[int, _Rows | None] = {}
+        self.are_zero: dict[int, bool] = {}
         # t and u have rows only where the nodes are the batch.
         others = None if axis else nodes
         self.tracked: list[_Rows | None] = [others, nodes, others][: len(signature.arguments)]
@@ -334,8 +364,8 @@ class _Rewriter:
     def _unless_zero(self, x: Any) -> Any:
         """None for a constant of zeros, which would otherwise be read at every evaluation."""
         if _is(x, CONSTANT):
-            tensor = self.trace.constants[x[1]]
-            if not tensor.requires_grad and not torch.count_nonzero(tensor):
+            self.are_zero[x[1]] = _is_zero(self.trace.constants[x[1]])
+            if self.are_zero[x[1]]:
                 return None
         return x
 

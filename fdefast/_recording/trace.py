@@ -349,6 +349,10 @@ def unexpanded(values: np.ndarray) -> np.ndarray:
     return values[tuple([slice(None if step else 1) for step in values.strides])]
 
 
+def same_indices(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and bool((unexpanded(a) == unexpanded(b)).all())
+
+
 def holders(tensors: list[Any]) -> list[int]:
     # While C++ holds a tensor, it holds one reference to the Python object too.
     return [sys.getrefcount(x) - (use_count(x) > 1) for x in tensors]
