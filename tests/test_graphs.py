@@ -360,7 +360,7 @@ def test_a_base_that_stops_being_zero_is_seen():
     base = torch.zeros_like(p.y0)
     for _ in range(2):
         check(lambda p, t, y: base.index_add(0, p.i, y[p.j]), p)
-        base += 1
+        base.add_(1)
 
 
 def test_a_graph_first_met_in_inference_mode_has_second_derivatives():

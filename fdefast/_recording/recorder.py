@@ -16,7 +16,7 @@ import torch
 
 from .._arguments import can_read
 from .._kernels.compiled_loop import Recorded
-from .._kernels.graph_field import EdgeLists, GraphProgram
+from .._kernels.graph_field import EdgeLists
 from .._kernels.tracking import kept_in_memory
 from .._torch_internals import saved_tensor_hooks
 from .dtypes import are_exact
