@@ -6,6 +6,7 @@ out again, so a solve keeps nothing of an evaluation but its point.
 """
 
 import enum
+import functools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -242,11 +243,18 @@ class _Cutter:
                 entering[x] = Port(
                     _transfer(x, x.edges), x, source, x.edges, next(iter(partner), None)
                 )
-        # Each output joins the first phase that can compute it, so as to add few passes.
+
+        # Each output joins a phase that can compute it, so as to add few passes: the first of those
+        # with which it shares the most work, since what two phases share goes through memory.
+        def shared(x: Value, key: tuple[int, int]) -> int:
+            own, others = (graph.needed_for(y, entering) for y in ([x], results[key]))
+            return sum([y.width for y in set(own).intersection(others) if y.operands])
+
         ends: list[tuple[Value, Port | None]] = [(port.value, port) for port in outputs]
         for x, output in sorted(ends + [(x, None) for x in effects], key=self._latest_first):
             own = (self.level[x], self.domain[x] or 0)
-            key = min((key for key in results if key >= own and key[1] == own[1]), default=own)
+            able = sorted(key for key in results if key >= own and key[1] == own[1])
+            key = max(able, key=functools.partial(shared, x), default=own)
             results[key].append(x)
             leaving[key] += [output] if output else []
 
