@@ -182,6 +182,8 @@ def speed(name: str, device: str) -> None:
         target, met = "1x torchfde", gain >= 1
         if steps == STEPS and device == "cpu" and name in ("sparse", "scatter"):
             target, met = "3x torchfde", gain >= 3
+        elif steps == STEPS and device == "cpu" and name == "attention":
+            target, met = "2x torchfde", gain >= 2
         elif steps == STEPS and device == "cpu" and name == "conv":
             target, met = "1x torchfde, 1.15 of bare", met and overhead <= 1.15
         path = "compiled" if fdefast.last_path().compiled else "called"
