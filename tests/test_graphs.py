@@ -462,3 +462,11 @@ def test_only_a_maximum_with_a_gradient_is_a_kink(f, has_kinks):
         recorder.call(lambda *x: f(p, *x), [p.y0.new_zeros(p.n, 1), p.y0.clone()])
     traits = _switches.traits(recorder.recorded(p.y0, takes_graphs=True).program.graph)
     assert traits.has_kinks == has_kinks
+
+
+def test_the_default_method_compiles_attention_on_a_small_graph():
+    p, options = graph(60, 200), {"h": None, "method": "adaptive", "rtol": 1e-5}
+    got, path = solved(transformer, p, None, **options)
+    assert path.compiled, path
+    called = solved(transformer, p, False, **options)[0]
+    torch.testing.assert_close(got, called, rtol=1e-3, atol=1e-3)

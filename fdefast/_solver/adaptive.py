@@ -50,7 +50,8 @@ def _by_adams(way: Way, progress: bool) -> torch.Tensor | None:
         return None
     else:
         plan, recorded, (traits, of_f) = plan.for_called_f(), None, way.surveyed
-    if not adams.suits(plan, traits, is_called=recorded is None):
+    is_called = recorded is None or isinstance(recorded.program, GraphProgram)  # by collocation
+    if not adams.suits(plan, traits, is_called):
         return None
     wanted = Wanted(*start, f=of_f)  # type: ignore[misc]
 
