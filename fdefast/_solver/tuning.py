@@ -50,8 +50,8 @@ class Adams(NamedTuple):
     gradient_start: float = 4.0  # times the difference that values may have, to try the gradients
     scalar_share: float = 0.25  # for a gradient of few entries, which may agree by chance
     target: float = 0.7  # the share of the allowed difference that the next solves aim at
-    most_steps: int = 1024  # beyond which collocation is cheaper
-    most_compiled_steps: int = 256  # the same for a smooth compiled f on the CPU
+    most_steps: int = 1536  # of a smooth f, beyond which collocation is cheaper
+    most_compiled_steps: int = 256  # the same for a compiled f on the CPU
 
 
 class Tuning(NamedTuple):

@@ -55,7 +55,8 @@ def attempt(
     problem = plan.problem
     if traits.is_only_opaque and _may_read_time(plan):
         return None
-    ladder = Ladder(plan, traits, problem.alpha.item(), _most_steps(plan, recorded, any(wanted)))
+    most_steps = _most_steps(plan, recorded, traits.has_kinks, any(wanted))
+    ladder = Ladder(plan, traits, problem.alpha.item(), most_steps)
     own = problem
     if any(wanted):
         y0, dy0, alpha, samples = map(leaf, (problem.y0, problem.dy0, problem.alpha, plan.samples))
@@ -81,14 +82,16 @@ def attempt(
     return found.solved.states
 
 
-def _most_steps(plan: Plan, recorded: Recorded | None, differentiates: bool) -> int:
+def _most_steps(
+    plan: Plan, recorded: Recorded | None, has_kinks: bool, differentiates: bool
+) -> int:
     y0, tuning = plan.problem.y0, plan.tuning.adams
     most, numbers = tuning.most_steps, y0.numel() * (_KEPT_STATES if differentiates else 1)
     if recorded and not isinstance(recorded.program, GraphProgram):
-        has_kinks = bool(recorded.program.graph.kinks)  # which make collocation dearer too
-        most = tuning.most_compiled_steps * (1 + has_kinks) if y0.is_cpu else most
+        most = tuning.most_compiled_steps if y0.is_cpu else most
         if differentiates and has_kinks:  # gates need a whole tape
             numbers += len(y0) * recorded.program.size.slots
+    most *= 1 + has_kinks  # which halve the cost of a step, and raise that of collocation
     return int(min(most, memory_of(y0.device) / 2 / (numbers * y0.itemsize)))
 
 

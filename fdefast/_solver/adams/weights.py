@@ -18,6 +18,8 @@ from ..._kernels.tableau import Tableau
 Floats = NDArray[np.float64]
 _GAUSS_POINTS = 6
 _LEAST_POWER = 0.1  # of t in tau, which keeps the first steps from underflowing
+_CHUNK = 256  # rows of a table that are worked out at once
+_MOST_REMEMBERED = 600  # steps of a table that is kept for later solves
 _COMPLEX_STEP = 1e-30
 
 
@@ -60,7 +62,8 @@ class Adams(NamedTuple):
 
     def tableau(self, is_learnt: bool = False) -> Tableau:
         """With `is_learnt`, its coefficients are a leaf that needs a gradient."""
-        return _remembered(self).as_leaf() if is_learnt else _remembered(self)
+        made = (_remembered if self.steps <= _MOST_REMEMBERED else _tableau)(self)
+        return made.as_leaf() if is_learnt else made
 
     def order_gradient(self, of_coefficients: torch.Tensor) -> torch.Tensor:
         """The steps stay as they are."""
@@ -69,9 +72,8 @@ class Adams(NamedTuple):
         return (of_coefficients[: len(slopes)] * torch.from_numpy(slopes)).sum()
 
 
-@functools.lru_cache(maxsize=24)
 @torch.inference_mode(False)
-def _remembered(method: Adams) -> Tableau:
+def _tableau(method: Adams) -> Tableau:
     factors, weights = map(torch.from_numpy, _table(method, method.alpha))
     stages, nodes, rows = method.rule.stages, method.nodes, np.arange(len(factors))
     last = stages * method.steps  # the evaluation at the last node, whose row is the first output
@@ -87,6 +89,9 @@ def _remembered(method: Adams) -> Tableau:
         slots,
         len(Peaks._fields),
     )
+
+
+_remembered = functools.lru_cache(maxsize=24)(_tableau)
 
 
 def _table(method: Adams, alpha: complex) -> tuple[np.ndarray, np.ndarray]:
@@ -138,26 +143,32 @@ class _Integrals:
         widths, count = np.diff(nodes)[:, None], len(nodes) - 1
         self._points, self._power, self.tau = points, power, np.append(0, nodes[1:] ** power)
         self._inner = (nodes[:-1, None] + widths * x) ** power
-        # kernel[j, q, n]: the weight of point q of step j in the integral to node n + 1
-        distances = (nodes[1:] - nodes[1:, None])[:, None] + (widths * (1 - x))[..., None]
-        kernel = np.exp((alpha - 1) * np.log(abs(distances))) * (widths * weights)[..., None]
         steps = np.arange(count)
-        # On a node's own step the kernel is singular, and the powers are integrated exactly.
-        kernel[steps, :, steps] = widths**alpha * (1 / (alpha + np.arange(len(x))) @ to_powers)
-        kernel *= special.rgamma(alpha)
+
+        def kernel(own: np.ndarray, targets: np.ndarray) -> np.ndarray:
+            """(..., points): their weights on these steps, in the integrals to the targets."""
+            distances = (nodes[targets + 1] - nodes[own + 1])[..., None] + (widths * (1 - x))[own]
+            return np.exp((alpha - 1) * np.log(abs(distances))) * (widths * weights)[own]
 
         # The latest steps' polynomials depend on which values are known. All others are centred.
-        self._near = steps[:, None] - np.arange(points)
-        self._near_kernel = kernel[self._near, :, steps[:, None]] * (self._near >= 0)[..., None]
-        self._near = self._near.clip(0)
-        kernel *= (steps[:, None] <= steps - points)[:, None]
+        near, scale = steps[:, None] - np.arange(points), special.rgamma(alpha)
+        self._near = near.clip(0)
+        self._near_kernel = scale * kernel(self._near, steps[:, None]) * (near >= 0)[..., None]
+        # On a node's own step the kernel is singular, and the powers are integrated exactly.
+        moments = 1 / (alpha + np.arange(len(x)))
+        self._near_kernel[:, 0] = scale * widths**alpha * (moments @ to_powers)
+
         first, size = _stencils(steps, count, points)
-        basis = self._basis(steps, first, size)
+        basis = scale * self._basis(steps, first, size)
         columns = np.broadcast_to((first[:, None, None] + np.arange(points)), basis.shape)
         starts = np.arange(0, basis.size + 1, points)
         shape = (count * len(x), count + 1)
         spread = sparse.csr_array((basis.ravel(), columns.ravel(), starts), shape)
-        self._far = (spread.T @ kernel.reshape(-1, count)).T
+        self._far = np.empty((count, count + 1), basis.dtype)
+        for targets in np.array_split(steps[:, None], -(-count // _CHUNK)):
+            own = steps[: targets.max() + 1]
+            far = kernel(own, targets) * (own <= targets - points)[..., None]
+            self._far[targets[:, 0]] = far.reshape(len(far), -1) @ spread[: far[0].size]
 
     def _basis(self, steps: np.ndarray, first: np.ndarray, size: np.ndarray) -> Floats:
         """The stencils' polynomials at the points of their steps."""
