@@ -90,6 +90,26 @@ def test_driven_networks_agree_with_collocation(request, device, native, activat
     assert_contract(work(rtol=2e-4, native=native), expected, 2e-4)
 
 
+@pytest.mark.parametrize(("order", "end"), [(0.3, 8.7), (0.8, 5.7), (0.8, 8.7)])
+def test_two_solves_that_agree_by_chance_at_the_only_output_are_not_trusted(order, end):
+    def f(t, y):
+        return t.sin() - y
+
+    y = solve(f, [0, end], torch.zeros(ROWS, 1), order)
+    exact = by_collocation(lambda: solve(f, torch.linspace(0, end, 50), [0.0], order, dtype=F64))
+    assert (y[:, -1] - exact[0, -1]).abs().max() < 1e-4 * exact.abs().max()
+
+
+@both_ways
+def test_a_relu_that_only_just_opens_does_not_set_the_steps(explicit, native):
+    layer, y0 = nn.Linear(16, 16), torch.randn(2000, 16).relu()
+    y = solve(lambda t, y: layer(y).relu() - y, [0, 3], y0, 0.73, native=native)
+    assert last_path().evaluations < 2000
+    exact = solve(lambda t, y: layer(y).relu() - y, torch.linspace(0, 3, 9), y0, 0.73, 1 / 512)
+    size = exact.abs().amax(1).clamp(min=exact.abs().max().item() / 100)
+    assert ((y[:, -1] - exact[:, -1]).abs() <= 1e-4 * size).all()
+
+
 def test_a_smooth_problem_takes_few_evaluations(explicit):
     net = mlp(2, 16, 2).float()
     solve(lambda t, y: net(y), [0, 5], torch.randn(ROWS, 2), 0.7)

@@ -42,16 +42,17 @@ class Adams(NamedTuple):
     least_called: int = 256  # numbers in the state, from which it is made on the CPU
     least_compiled: int = 2048  # the same for a compiled f, on which collocation loses less
     least_watched: int = 16384  # and for one that would have to be called to watch its fronts
-    first_evaluations: int = 24  # in the coarsest solve
-    first_ratio: float = 1.7  # of the steps of the second solve to those of the first
+    first_evaluations: int = 16  # in the coarsest solve
+    first_ratio: float = 1.6  # of the steps of the second solve to those of the first
     least_ratio: float = 1.5  # and of later ones
     most_ratio: float = 3.0
     resolved: float = 0.03  # of its peak: a number that differs by more may be unstable
+    probe_share: float = 1.5  # times as much may two solves differ between the outputs
     gradient_start: float = 4.0  # times the difference that values may have, to try the gradients
-    scalar_share: float = 0.25  # for a gradient of few entries, which may agree by chance
+    scalar_share: float = 0.125  # for a gradient of few entries, which may agree by chance
     target: float = 0.7  # the share of the allowed difference that the next solves aim at
     most_steps: int = 1536  # of a smooth f, beyond which collocation is cheaper
-    most_compiled_steps: int = 256  # the same for a compiled f on the CPU
+    most_compiled_steps: int = 512  # the same for a compiled f on the CPU
 
 
 class Tuning(NamedTuple):

@@ -28,6 +28,7 @@ class Traits(NamedTuple):
     has_narrow_features: bool  # in the state: it is more than a polynomial or a standard network
     has_fronts: bool  # whose slope the gradient needs: see fronts.py
     time_places: Indices  # in the pool: those that find_switches reads
+    has_layers: bool = False  # it mixes the state by products with matrices, dense or sparse
     is_only_opaque: bool = False  # part of it is unseen, but nothing seen jumps or reads a value
 
 
@@ -67,6 +68,7 @@ class Analysis:
             has_narrow_features=has_state_switches or any(map(self._may_be_narrow, of_state)),
             has_fronts=bool(self.front_values),
             time_places=places_of(searched),
+            has_layers=any(x.matrix or x.op == "aggregate" for x in of_state),
         )
         self.last_search: tuple[object, Any] | None = None  # find_switches' key and result
 

@@ -52,9 +52,10 @@ def survey(f: Callable[..., Any], arguments: list[Tensor]) -> tuple[Any, Traits,
         value = mode.call(f, arguments)
     uses_learnt = mode.uses_learnt()
     switches = bool(mode.calls[0]) or mode.may_branch_on_time
+    layers = mode.has_layers
     if mode.is_opaque(value):
         pulses = mode.has_time_features
-        traits = Traits(True, pulses, True, True, True, True, _NO_PLACES, not switches)
+        traits = Traits(True, pulses, True, True, True, True, _NO_PLACES, layers, not switches)
         return value, traits, uses_learnt
     reads_time = mode.reads_time or id(value) in mode.of_time
     # Kinks earn a looser gradient, so those on a branch that was not taken are not assumed.
@@ -62,7 +63,7 @@ def survey(f: Callable[..., Any], arguments: list[Tensor]) -> tuple[Any, Traits,
     narrow = mode.has_narrow_features or switches
     has_fronts = fronts.has_fronts or mode.may_branch_on_time
     pulses = mode.has_time_features
-    traits = Traits(reads_time, pulses, has_kinks, switches, narrow, has_fronts, _NO_PLACES)
+    traits = Traits(reads_time, pulses, has_kinks, switches, narrow, has_fronts, _NO_PLACES, layers)
     return value, traits, uses_learnt
 
 
@@ -70,7 +71,7 @@ class _Survey(Watch):
     def __init__(self, arguments: list[Tensor]) -> None:
         super().__init__()
         self.reads_time = self.has_kinks = self.has_narrow_features = self._hides = False
-        self.may_branch_on_time = False
+        self.may_branch_on_time = self.has_layers = False
         self.has_time_features = False  # more than polynomials, waves and networks of t and u
         self._behind_layers: set[int] = set()
         self.of_time = {id(x) for x in (arguments[0], *arguments[2:])}
@@ -141,6 +142,7 @@ class _Survey(Watch):
 
     def _classify(self, name: str, args: Any) -> None:
         """A function of the state."""
+        self.has_layers |= name in PRODUCTS
         if not (self._is_polynomial(name, args) or name in _SMOOTH_LAYERS):
             self.has_kinks |= name not in _OTHER_SMOOTH
             self.has_narrow_features |= name not in _KINKED_LAYERS

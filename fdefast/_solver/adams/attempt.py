@@ -72,7 +72,7 @@ def attempt(
         steps.append(method.steps)
         return side.solve(method, report)
 
-    found = checked_values(plan, ladder, solve)
+    found = checked_values(plan, traits, ladder, solve)
     if found is None:
         return None
     evaluations = ladder.rule.stages * sum(steps) + len(steps) + (not recorded)  # and the survey

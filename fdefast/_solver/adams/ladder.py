@@ -14,12 +14,18 @@ _SMOOTH = Rule(points=4, predictor_points=3, stages=2)
 _KINKED = Rule(points=4, predictor_points=2, stages=1)
 _LEAST_GRADING = 1.3  # the first steps have a lower order, and even ones could alias a period
 _MOST_TRUSTED = 2.5  # ratio of steps, up to which an order of convergence is relied on
+# The difference of two solves changes sign now and then. So with few outputs they are also compared
+# at these shares of the span.
+_PROBES, _MANY_OUTPUTS = (0.55, 0.72, 0.85, 0.94), 8
 _END_GRADING = 8  # the power in x - x^p / p, whose slope falls to 0 over the last part of the span
 
 
 class Level(NamedTuple):
     method: Adams
     counts: np.ndarray  # of the steps from each stop to the next
+
+    def without_probes(self) -> "Level":
+        return self._replace(method=self.method._replace(probe_bytes=b""))
 
 
 class _Orders(NamedTuple):
@@ -38,6 +44,7 @@ class Ladder:
         self._plan, self._alpha, self._most_steps = plan, alpha, most_steps
         self._max_step, self._tuning = plan.how.max_step, plan.tuning.adams
         self._outputs = plan.problem.times[0, 1:] - plan.t0
+        self._probes = plan.span * np.array(_PROBES if len(self._outputs) < _MANY_OUTPUTS else ())
         has_inputs = plan.samples is not None
         self.rule = _KINKED if traits.has_kinks or has_inputs else _SMOOTH
         # The error of a kink depends on where it falls in its step, so two may agree by chance.
@@ -65,6 +72,13 @@ class Ladder:
     def gradient_allowance(self, coarse: Level, fine: Level) -> float:
         return self._gradients.allowance(float((fine.counts / coarse.counts).min()))
 
+    def trend(self, coarse: Level, fine: Level, difference: float, finer: Level) -> float:
+        """The error that `finer` should have, if two before it differ by so many tolerances."""
+        first, second, third = (
+            x.method.steps**-self._values.expected for x in (coarse, fine, finer)
+        )
+        return difference * third / (first - second)
+
     def after(self, coarse: Level, fine: Level, difference: float) -> Level | None:
         """The next level, for two that differ by so many tolerances. None if there is no hope."""
         if difference * self._plan.rtol > self._tuning.resolved:  # so nothing can be predicted
@@ -90,7 +104,8 @@ class Ladder:
         return self.finer(fine, min(max(ratio, least), most))
 
     def finer(self, level: Level, ratio: float) -> Level | None:
-        return self._level(np.ceil(level.counts * ratio))
+        made = self._level(np.ceil(level.counts * ratio))
+        return made if not made or level.method.probe_bytes else made.without_probes()
 
     def _level(self, counts: Floats) -> Level | None:
         if counts.sum() > self._most_steps:
@@ -106,7 +121,5 @@ class Ladder:
         nodes[ends] = self._stops
         if not (np.diff(nodes) > 0).all():
             return None
-        method = Adams(
-            self.rule, self._alpha, self._plan.t0, nodes.tobytes(), self._outputs.tobytes()
-        )
-        return Level(method, counts)
+        times = nodes.tobytes(), self._outputs.tobytes(), self._probes.tobytes()
+        return Level(Adams(self.rule, self._alpha, self._plan.t0, *times), counts)

@@ -8,14 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._switches import Traits
 from ..floors import JITTER
 from ..plan import Plan
 from .ladder import Ladder, Level
 from .sides import Solved
-from .weights import Adams
+from .weights import Adams, Peaks
 
 _NEAR_ONE = 0.01  # only at an order this close to 1 can a number decay to its own rounding
 _FRONT_GROWTH = 8  # over the second half of the steps, of a number that a front is just reaching
+# Of the largest number: the least size of one that starts at zero in a network with kinks. A ReLU
+# that only just opens gives it the small difference of far larger terms, and their errors.
+_WAKING_SHARE = 0.01
 
 
 class Result(NamedTuple):
@@ -27,41 +31,56 @@ class Result(NamedTuple):
 
 
 def checked_values(
-    plan: Plan, ladder: Ladder, solve: Callable[[Adams], Solved | None]
+    plan: Plan, traits: Traits, ladder: Ladder, solve: Callable[[Adams], Solved | None]
 ) -> Result | None:
-    coarse = ladder.first()
+    coarse, tuning, outputs = ladder.first(), plan.tuning.adams, plan.problem.times.shape[1]
     if coarse is None:
         return None
-    check, fine = solve(coarse.method), ladder.finer(coarse, plan.tuning.adams.first_ratio)
-    close = None
+    check, fine = solve(coarse.method), ladder.finer(coarse, tuning.first_ratio)
+    close, trend = None, math.inf
     while fine:
         solved, difference = solve(fine.method), math.inf
         if check and solved:
             allowance = ladder.allowance(coarse, fine)
             jittered = fine.method._replace(jitter=JITTER * torch.finfo(solved.states.dtype).eps)
-            difference = _difference(plan, solved, check, allowance, partial(solve, jittered))
-            if not close and difference <= allowance * plan.tuning.adams.gradient_start:
-                close = (coarse, fine), [x.points for x in (check, solved) if x.points is not None]
-            if close and difference <= allowance:
-                return Result(solved, fine.method.steps, *close)
-        coarse, check, fine = fine, solved, ladder.after(coarse, fine, difference)
+            difference = _difference(
+                plan, traits, solved, check, allowance, partial(solve, jittered)
+            )
+            # Two solves may agree by chance, so the two before must have led up to it.
+            error = max(difference / allowance, trend)
+            if not close and error <= tuning.gradient_start:
+                points = [x.points for x in (check, solved) if x.points is not None]
+                close = (coarse.without_probes(), fine.without_probes()), points
+            if close and error <= 1:
+                states = solved.states[:, :outputs].clone(memory_format=torch.contiguous_format)
+                return Result(solved._replace(states=states), fine.method.steps, *close)
+        finer = ladder.after(coarse, fine, difference)
+        trend = ladder.trend(coarse, fine, difference, finer) if finer else math.inf
+        coarse, check, fine = fine, solved, finer
     return None
+
+
+def _allowed(plan: Plan, traits: Traits, growth: Peaks) -> Tensor:
+    """The error that the contract allows each number."""
+    largest, limits = growth.peak.max(), torch.finfo(growth.peak.dtype)
+    floor = (growth.peak >= _FRONT_GROWTH * growth.early_peak) * (2**-52 * largest)
+    if traits.has_kinks and traits.has_layers:
+        floor += plan.rtol * (_WAKING_SHARE * largest - growth.peak).clamp_(min=0)
+    floor *= growth.start == 0
+    return floor.add_(growth.peak, alpha=plan.rtol).add_(plan.atol + limits.tiny / limits.eps)
 
 
 def _difference(
     plan: Plan,
+    traits: Traits,
     solved: Solved,
     check: Solved,
     allowance: float,
     with_jitter: Callable[[], Solved | None],
 ) -> float:
     """The largest of any number, in its tolerances."""
-    growth, margin = solved.growth, plan.tuning.steps.noise_margin
-    largest, limits = growth.peak.max(), torch.finfo(growth.peak.dtype)
-    is_front = (growth.start == 0) & (growth.peak >= _FRONT_GROWTH * growth.early_peak)
-    allowed = (plan.rtol * growth.peak).add_(plan.atol + limits.tiny / limits.eps)
-    allowed += is_front * (2**-52 * largest)
-    gap, rounding = _largest_gap(solved, check), margin * plan.eps * largest
+    allowed, margin = _allowed(plan, traits, solved.growth), plan.tuning.steps.noise_margin
+    gap, rounding = _largest_gap(plan, solved, check), margin * plan.eps * solved.growth.peak.max()
     errors = gap / allowed
     failing = torch.where(errors > allowance, gap, 0).max()
     difference, beyond_rounding = torch.stack([errors.max(), failing - rounding]).tolist()
@@ -74,17 +93,19 @@ def _difference(
     again = with_jitter()
     if again is None:
         return math.inf
-    noise = _largest_gap(solved, again)
+    noise = _largest_gap(plan, solved, again)
     allowed += (margin * noise).clamp_(max=rounding)
     return (torch.maximum(gap, noise) / allowed).max().nan_to_num(math.inf, math.inf).item()
 
 
-def _largest_gap(one: Solved, other: Solved) -> Tensor:
-    return (one.states - other.states).abs_().amax(1)
+def _largest_gap(plan: Plan, one: Solved, other: Solved) -> Tensor:
+    gaps = (one.states - other.states).abs_()
+    gaps[:, plan.problem.times.shape[1] :] /= plan.tuning.adams.probe_share
+    return gaps.amax(1)
 
 
 def _may_have_died_out(plan: Plan, solved: Solved) -> bool:
     if abs(plan.problem.alpha.item() - 1) > _NEAR_ONE:
         return False
     rounding = plan.tuning.steps.noise_margin * plan.eps * solved.growth.peak
-    return bool((solved.states[:, -1].abs() < rounding).any())
+    return bool((solved.states[:, plan.problem.times.shape[1] - 1].abs() < rounding).any())

@@ -50,6 +50,7 @@ class Adams(NamedTuple):
     t0: float
     node_bytes: bytes
     output_bytes: bytes  # all but the first output, which is y0
+    probe_bytes: bytes  # further outputs, after those
     jitter: float = 0  # the most by which the share of y0 in a point is disturbed
 
     @property
@@ -98,7 +99,11 @@ def _table(method: Adams, alpha: complex) -> tuple[np.ndarray, np.ndarray]:
     """Each row's factors and weights, for a kernel of order `alpha`."""
     from scipy import special
 
-    rule, nodes, outputs = method.rule, method.nodes, np.frombuffer(method.output_bytes)
+    rule, nodes, outputs = (
+        method.rule,
+        method.nodes,
+        np.frombuffer(method.output_bytes + method.probe_bytes),
+    )
     count, power = method.steps, power_of(method.alpha) + 0 * alpha
     # Tau moves with the order, or the order's gradient would have terms in tau log(tau) to resolve.
     power = alpha if power == method.alpha else power
