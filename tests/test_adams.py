@@ -105,7 +105,8 @@ def test_a_relu_that_only_just_opens_does_not_set_the_steps(explicit, native):
     layer, y0 = nn.Linear(16, 16), torch.randn(2000, 16).relu()
     y = solve(lambda t, y: layer(y).relu() - y, [0, 3], y0, 0.73, native=native)
     assert last_path().evaluations < 2000
-    exact = solve(lambda t, y: layer(y).relu() - y, torch.linspace(0, 3, 9), y0, 0.73, 1 / 512)
+    with torch.no_grad():
+        exact = solve(lambda t, y: layer(y).relu() - y, torch.linspace(0, 3, 9), y0, 0.73, 1 / 2048)
     size = exact.abs().amax(1).clamp(min=exact.abs().max().item() / 100)
     assert ((y[:, -1] - exact[:, -1]).abs() <= 1e-4 * size).all()
 

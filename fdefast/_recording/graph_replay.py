@@ -18,7 +18,8 @@ from .graph_reductions import (
     maximum_of_all,
     sum_of_all,
 )
-from .stand_ins import MIXED, Product, Reduction
+from .row_axes import MIXED
+from .stand_ins import Product, Reduction
 from .symbols import ROWS_MIXED, Builder, Symbol
 from .trace import Signature, Unsupported
 from .translate import Replay, Translation

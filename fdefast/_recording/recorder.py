@@ -21,8 +21,8 @@ from .._kernels.tracking import kept_in_memory
 from .._torch_internals import saved_tensor_hooks
 from .dtypes import are_exact
 from .graph_replay import translate_on_graph
+from .indices import with_indices
 from .python_state import PythonState, code_of
-from .stand_ins import with_indices
 from .trace import Signature, Trace, Unsupported, WaryTrace, same_indices
 from .translate import Translation, translate
 

@@ -8,10 +8,8 @@ Where a number of rows equals another length, the axis is a guess. The replay ch
 so a wrong guess only means that f is called.
 """
 
-import functools
 import itertools
 import math
-import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +19,7 @@ import torch
 from .._kernels.graph import Edges
 from .._kernels.graph_field import EdgeLists
 from .kinds import Kind, kind_of, name_of
+from .row_axes import MIXED, Rows, aligned, constant_rows, dense_strides, inherited
 from .trace import (
     CONSTANT,
     FLAG,
@@ -34,11 +33,9 @@ from .trace import (
     Signature,
     Trace,
     Unsupported,
-    same_indices,
     unexpanded,
 )
 
-MIXED = "it mixes the nodes or edges of a graph other than by sums, means and maxima"
 _SCATTERS = frozenset(
     {"index_add", "index_add_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"}
 )
@@ -48,9 +45,6 @@ _PRODUCTS_WITH_BASE = frozenset({"addmm", "addmm_", "_sparse_addmm"})
 _TAKE_MATRICES = _PRODUCTS | {"linear", "einsum", "__rmatmul__"}
 _TAKE_A_SHAPE = frozenset({"view", "reshape", "expand", "broadcast_to", "new_zeros", "new_empty"})
 _EVERYTHING = (SLICE, None, None, None)
-_MOST_KEPT = (
-    1 << 20
-)  # indices kept until the next solve. With more, rewriting costs next to nothing.
 
 
 @dataclass(frozen=True)
@@ -84,59 +78,11 @@ class StandIns(NamedTuple):
     counts: int  # how many domains there are. Their lengths follow f's numbers in the pool.
 
 
-class _Rows(NamedTuple):
-    axis: int
-    length: int
-
-
-class _Rewriting(NamedTuple):
-    """A result, with all that it depends on. A training loop on one graph meets it again."""
-
-    signature: Signature
-    indices: list[np.ndarray]
-    are_zero: dict[int, bool]  # of the constants that were asked
-    result: tuple[Signature, EdgeLists]
-
-    def serves(self, signature: Signature, trace: Trace) -> bool:
-        return (
-            signature == self.signature
-            and all(map(same_indices, trace.indices, self.indices))
-            and all(_is_zero(trace.constants[k]) == was for k, was in self.are_zero.items())
-        )
-
-
-_last = threading.local()
-
-
-def with_indices(signature: Signature, trace: Trace) -> tuple[Signature, EdgeLists | None]:
-    """The trace's whole signature and, if f works on a graph, the edges."""
-    if not trace.indices:
-        return signature, None
-    if (last := getattr(_last, "rewriting", None)) and last.serves(signature, trace):
-        return last.result
-    if not trace.uses_sparse and not any(_needs_graph(x, trace.shapes) for x in signature.calls):
-        return signature._replace(indices=tuple(map(_as_key, trace.indices))), None
-    if not signature.is_cpu:
-        raise Unsupported("it works on a graph, which is compiled on the CPU only")
-    reasons = []
-    for axis in range(len(signature.arguments[1])):
-        rewriter = _Rewriter(signature, trace, axis)
-        try:
-            result = rewriter.rewritten()
-        except Unsupported as reason:
-            reasons.append(str(reason))
-            continue
-        if sum([unexpanded(x).size for x in trace.indices]) <= _MOST_KEPT:
-            _last.rewriting = _Rewriting(signature, trace.indices, rewriter.are_zero, result)
-        return result
-    raise Unsupported(next((reason for reason in reasons if reason != MIXED), MIXED))
-
-
-def _as_key(indices: np.ndarray) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def as_key(indices: np.ndarray) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(indices.ravel().tolist()), indices.shape
 
 
-def _is_zero(x: torch.Tensor) -> bool:
+def is_zero(x: torch.Tensor) -> bool:
     return not x.requires_grad and not torch.count_nonzero(x)
 
 
@@ -181,7 +127,7 @@ def _selection(call: Any, shapes: list[torch.Size]) -> tuple[Any, int, int] | No
     return None
 
 
-def _needs_graph(call: Any, shapes: list[torch.Size]) -> bool:
+def needs_graph(call: Any, shapes: list[torch.Size]) -> bool:
     if name_of(call[0]) in _SCATTERS:
         return True
     if selection := _selection(call, shapes):  # of other rows, without doubt
@@ -190,19 +136,19 @@ def _needs_graph(call: Any, shapes: list[torch.Size]) -> bool:
     return False
 
 
-class _Rewriter:
+class Rewriter:
     """On the assumption that the state's nodes lie along `axis`."""
 
     def __init__(self, signature: Signature, trace: Trace, axis: int) -> None:
         self.signature, self.trace, self.shapes, self.axis = signature, trace, trace.shapes, axis
-        self.nodes = nodes = _Rows(axis, signature.arguments[1][axis])
+        self.nodes = nodes = Rows(axis, signature.arguments[1][axis])
         self.counts = [nodes.length]  # of each domain
         self.edge_lists: dict[int, np.ndarray] = {}
-        self.constants: dict[int, _Rows | None] = {}
+        self.constants: dict[int, Rows | None] = {}
         self.are_zero: dict[int, bool] = {}
         # t and u have rows only where the nodes are the batch.
         others = None if axis else nodes
-        self.tracked: list[_Rows | None] = [others, nodes, others][: len(signature.arguments)]
+        self.tracked: list[Rows | None] = [others, nodes, others][: len(signature.arguments)]
 
     def rewritten(self) -> tuple[Signature, EdgeLists]:
         signature, trace = self.signature, self.trace
@@ -220,7 +166,7 @@ class _Rewriter:
             for shape, own in tensors
         ]
         tracked, domains = shapes[: len(self.shapes)], [x and self._domain(x.length) for x in roles]
-        keys = [None if k in lists else _as_key(x) for k, x in enumerate(trace.indices)]
+        keys = [None if k in lists else as_key(x) for k, x in enumerate(trace.indices)]
         rewritten = signature._replace(
             arguments=tuple(tracked[: len(signature.arguments)]),
             calls=tuple([self._resized(call, tracked) for call in calls]),
@@ -238,7 +184,7 @@ class _Rewriter:
     def _shape(self, x: Any) -> torch.Size:
         return self.shapes[x[1]] if x[0] == TRACKED else self.signature.constants[x[1]]
 
-    def _assign(self, x: Any, rows: _Rows | None) -> None:
+    def _assign(self, x: Any, rows: Rows | None) -> None:
         """Notes where a tensor's rows lie, which must be where they lay before."""
         if x[0] == TRACKED and x[1] == len(self.tracked):
             self.tracked.append(rows)
@@ -315,7 +261,7 @@ class _Rewriter:
         _, values, rows, columns, _ = matrix
         for index in (rows, columns):
             self.edge_lists[index] = np.asarray(self.trace.indices[index], np.int64)
-        self._assign(values, _Rows(0, len(self.edge_lists[rows])))
+        self._assign(values, Rows(0, len(self.edge_lists[rows])))
         last = len(self._shape(x)) - 1
         axis, lists = (max(last - 1, 0), (rows, columns)) if x is b else (last, (columns, rows))
         return self._as_product(call, axis, lists, x, base, alpha, beta, values)
@@ -352,11 +298,11 @@ class _Rewriter:
         if dtype is not self.signature.dtype:
             raise Unsupported(f"{name_of(call[0])} gives {dtype}, not the state's dtype")
         shape = self.shapes[index]
-        rows, columns = _Rows(axis, shape[axis]), _Rows(axis, self._shape(x)[axis])
+        rows, columns = Rows(axis, shape[axis]), Rows(axis, self._shape(x)[axis])
         self._assign(x, columns)
         self._assign((TRACKED, index), rows)
         if base is not None:
-            self._assign(base, _aligned(self._shape(base), shape, rows))
+            self._assign(base, aligned(self._shape(base), shape, rows))
         edges = Edges(self._domain(rows.length), self._domain(columns.length), *lists)
         factors = [1 if factor is None else factor for factor in (alpha, beta)]
         return Product(edges, axis), (x, self._unless_zero(base), *factors, values), (), results
@@ -364,7 +310,7 @@ class _Rewriter:
     def _unless_zero(self, x: Any) -> Any:
         """None for a constant of zeros, which would otherwise be read at every evaluation."""
         if _is(x, CONSTANT):
-            self.are_zero[x[1]] = _is_zero(self.trace.constants[x[1]])
+            self.are_zero[x[1]] = is_zero(self.trace.constants[x[1]])
             if self.are_zero[x[1]]:
                 return None
         return x
@@ -386,28 +332,28 @@ class _Rewriter:
         for index, _, _ in results:
             if index == len(self.tracked):
                 shape = self.shapes[index]
-                self.tracked.append(_inherited(shape, *given[0]) if given else self._guess(shape))
+                self.tracked.append(inherited(shape, *given[0]) if given else self._guess(shape))
             if rows := self.tracked[index]:
                 given.append((self.shapes[index], rows))
         for x in everything:
             if _is(x, CONSTANT):
                 is_matrix = name in _TAKE_MATRICES or (name in _PRODUCTS_WITH_BASE and x != args[0])
-                self._assign(x, _constant_rows(self._shape(x), given, is_matrix))
+                self._assign(x, constant_rows(self._shape(x), given, is_matrix))
         if func is torch.clone and args and not self._unless_zero(args[0]):
             return torch.zeros_like, args, (), results
         return call
 
-    def _guess(self, shape: torch.Size) -> _Rows | None:
+    def _guess(self, shape: torch.Size) -> Rows | None:
         """The rows of a tensor that was not made from one with rows."""
         for axis in (self.axis, *range(len(shape))):
             if axis < len(shape) and shape[axis] in self.counts and shape[axis] != 1:
-                return _Rows(axis, shape[axis])
+                return Rows(axis, shape[axis])
         is_like_state = len(shape) == len(self.shapes[1]) and shape[self.axis] != 1
-        return _Rows(self.axis, shape[self.axis]) if is_like_state else None
+        return Rows(self.axis, shape[self.axis]) if is_like_state else None
 
     # The stand-ins
 
-    def _stand_in(self, tensors: list[tuple[torch.Size, _Rows | None]], calls: list[Any]) -> int:
+    def _stand_in(self, tensors: list[tuple[torch.Size, Rows | None]], calls: list[Any]) -> int:
         """A prime that divides no other length, so that no reshaping can be mistaken for rows. It
         is above every index that f writes to, and every shift, so that those stand out."""
         lengths = {
@@ -444,45 +390,11 @@ class _Rewriter:
         elif name in TAKE_ANY_NUMBER:  # as in y / len(y)
             first, counts = len(self.trace.numbers), self.counts
             args = tuple([(NUMBER, first + counts.index(x)) if x in counts else x for x in args])
-        resized = [(index, _strides(shapes[index], real), dtype) for index, real, dtype in results]
+        resized = [
+            (index, dense_strides(shapes[index], real), dtype) for index, real, dtype in results
+        ]
         return func, args, kwargs, tuple(resized)
 
 
 def _unsupported(call: Any) -> Unsupported:
     return Unsupported(f"it calls {name_of(call[0])} in an unsupported form")
-
-
-def _inherited(shape: torch.Size, source: torch.Size, rows: _Rows) -> _Rows | None:
-    """The rows of a result, given those of an operand."""
-    for axis in (rows.axis, rows.axis + len(shape) - len(source), *range(len(shape))):
-        if 0 <= axis < len(shape) and shape[axis] == rows.length:
-            return _Rows(axis, rows.length)
-    return None
-
-
-def _aligned(shape: torch.Size, other: torch.Size, rows: _Rows) -> _Rows | None:
-    """The rows of a tensor that is broadcast with another."""
-    axis = rows.axis + len(shape) - len(other)
-    return _Rows(axis, rows.length) if axis >= 0 and shape[axis] == rows.length else None
-
-
-def _constant_rows(
-    shape: torch.Size, others: list[tuple[torch.Size, _Rows]], is_matrix: bool
-) -> _Rows | None:
-    """The rows of a constant, given the tensors with rows that its call takes and makes."""
-    if not others or (count := others[0][1].length) not in shape:
-        return None
-    if count == 1 or any(other.count(count) > 1 for other, _ in others):
-        return None if is_matrix else _aligned(shape, *others[0])
-    if shape.count(count) > 1:  # a dense adjacency matrix
-        raise Unsupported(MIXED)
-    return _Rows(shape.index(count), count)
-
-
-@functools.lru_cache(maxsize=256)
-def _strides(shape: torch.Size, real: tuple[int, ...]) -> tuple[int, ...]:
-    """Those of a dense tensor whose axes are in the same order in memory as the real one's."""
-    strides, step = [0] * len(shape), 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (real[axis], -axis)):
-        strides[axis], step = step, step * shape[axis]
-    return tuple(strides)

@@ -48,7 +48,7 @@ class Ladder:
         has_inputs = plan.samples is not None
         self.rule = _KINKED if traits.has_kinks or has_inputs else _SMOOTH
         # The error of a kink depends on where it falls in its step, so two may agree by chance.
-        self._values = _Orders(4, 2) if self.rule is _SMOOTH else _Orders(2.5, 1)
+        self._values = _Orders(4, 2) if self.rule is _SMOOTH else _Orders(2, 1)
         if traits.has_narrow_features or traits.has_fronts:
             self._values = self._values._replace(least=1)
         self._gradients = _Orders(1.5, 1) if traits.has_kinks else self._values
