@@ -45,12 +45,15 @@ def is_third_party_operator(module: str) -> bool:
 # Modules
 
 
-def shallow_copy_of_module(module: Any, of_child: Callable[[Any], Any]) -> Any:
-    """One with the same tensors and hooks, but with attributes of its own."""
+def shallow_copy_of_module(module: Any, of_member: Callable[[Any], Any]) -> Any:
+    """One with the same hooks and buffers, but with attributes of its own, and not compiled."""
     copy = object.__new__(type(module))
-    children = {name: x if x is None else of_child(x) for name, x in module._modules.items()}
-    own = {"_parameters": dict(module._parameters), "_buffers": dict(module._buffers)}
-    vars(copy).update(vars(module), _modules=children, **own)
+    children = {name: of_member(x) for name, x in module._modules.items()}
+    parameters = {name: of_member(x) for name, x in module._parameters.items()}
+    own = {"_parameters": parameters, "_buffers": dict(module._buffers), "_modules": children}
+    vars(copy).update(vars(module), _compiled_call_impl=None, **own)
+    if "_orig_mod" in children and "dynamo_ctx" in vars(module):  # torch.compile returned it
+        vars(copy)["forward"] = children["_orig_mod"]
     return copy
 
 
@@ -105,6 +108,7 @@ def outside_vmap() -> contextlib.AbstractContextManager[Any]:
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
+is_wrapped_by_torch_func = torch._C._functorch.is_functorch_wrapped_tensor  # so without storage
 _is_batched = torch._C._functorch.is_batchedtensor
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
@@ -164,6 +168,24 @@ class _IgnoringTorchCompile:
 
 
 ignoring_torch_compile = _IgnoringTorchCompile()
+
+
+def eagerly(function: Callable[P, R]) -> Callable[P, R]:
+    """Neither it nor anything that it calls runs as torch.compile made it."""
+
+    @outside_torch_compile  # inside, torch refuses a change of stance
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with ignoring_torch_compile:
+            return function(*args, **kwargs)
+
+    return call
+
+
+def uncompiled_function(function: Any) -> Any:
+    """The callable that was given to torch.compile, or None if this is not what it returned."""
+    is_wrapper = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return getattr(function, "_torchdynamo_orig_callable", None) if is_wrapper else None
 
 
 def uncompiled(module: Any) -> Any:

@@ -129,7 +129,7 @@ def _kinks_of(
     )
     differs = (after - before).abs().max() > 100 * nodes.plan.eps * before.abs().max()
     if differs or not graphs.are_repeated_by(calls, nodes.of_check):
-        raise changed_function_error(name, nodes.plan.t0, "a second derivative follows kinks")
+        raise changed_function_error(name, nodes.plan.t0)
     return Kinks(watch.kinks(calls, nodes.mesh, nodes.stages), nodes.mesh, nodes.stages)
 
 

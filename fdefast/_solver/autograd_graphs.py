@@ -81,7 +81,8 @@ def _walk_call(call: Call) -> tuple[set[Node], Exits]:
 
 def uses_each(value: torch.Tensor, edges: Sequence[Edge]) -> bool:
     """Unlike `traced`, this needs no sequence numbers, which a GPU's backward thread has anew."""
-    known = set(edges)
+    # A leaf that has been frozen since the solve takes no gradient.
+    known = {x for x in edges if not hasattr(x[0], "variable") or x[0].variable.requires_grad}
     exits = _walk([value.grad_fn], lambda node, index: (node, index) not in known)[1]
     return known == {edge for found in exits.values() for _, edge in found}
 
@@ -179,6 +180,13 @@ def _partials(
         found = torch.autograd.grad(
             total, inputs, retain_graph=True, create_graph=create_graph, allow_unused=True
         )
+    except RuntimeError as error:
+        if "use_reentrant" in str(error):
+            raise NotImplementedError(
+                "solve cannot differentiate a reentrant checkpoint inside f: pass "
+                "use_reentrant=False to torch.utils.checkpoint"
+            ) from error
+        raise
     finally:
         for handle in handles:
             handle.remove()

@@ -1,5 +1,6 @@
 """Joins a collocation solve to autograd."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -10,9 +11,12 @@ from torch.autograd.graph import Node
 from .._kernels.collocation import attach
 from .._kernels.cotangents import for_each_member, split
 from .._kernels.second_order import differentiable, refuse_changed_sources
+from .._torch_internals import eagerly
 from .autograd_graphs import Graphs
 from .curvature import CollocationCurvature, of_sources
+from .errors import HalfOverflowError
 from .launcher import Gradients, Launcher
+from .not_finite import are_finite, as_nan
 from .refinement import checked_gradients
 from .right_side import Solution
 
@@ -51,12 +55,19 @@ def _tolerance(launcher: Launcher, solution: Solution) -> float:
     return launcher.plan.gradient_share(lambda: tape.abs().max().item(), has_kinks)
 
 
-def _gradients(launcher: Launcher, first: Solution, cotangent: torch.Tensor) -> Gradients:
-    if launcher.plan.check_stages:
-        return checked_gradients(launcher, first, cotangent, _tolerance(launcher, first))
-    return launcher.gradients(first, cotangent, False)
+def _gradients(
+    launcher: Launcher, first: Solution, cotangent: torch.Tensor
+) -> tuple[Gradients, bool]:
+    """And whether they are finite. If not, they are zeros that only give the shapes."""
+    if are_finite(cotangent):
+        with contextlib.suppress(HalfOverflowError):
+            if not launcher.plan.check_stages:
+                return launcher.gradients(first, cotangent, False), True
+            return checked_gradients(launcher, first, cotangent, _tolerance(launcher, first)), True
+    return launcher.gradients(first, torch.zeros_like(cotangent), False), False
 
 
+@eagerly
 def _retreat(
     launcher: Launcher,
     bare: Solution,
@@ -87,10 +98,11 @@ def source_gradients(
         return _differentiable_gradients(launcher, first, graphs, sources, cotangent)
     cotangents, results, delivered = split(cotangent), [], []
     for member in cotangents.members:
-        found = _gradients(launcher, first, member)
+        found, is_finite = _gradients(launcher, first, member)
         seeds = [own.source_gradient() for own in graphs]
-        results.append([*found.of_start, *launcher.side.source_gradients(found.of_f), *seeds])
-        delivered.append(found.flows)
+        gradients = [*found.of_start, *launcher.side.source_gradients(found.of_f), *seeds]
+        results.append(gradients if is_finite else as_nan(gradients))
+        delivered.append(found.flows if is_finite else list(map(as_nan, found.flows)))
     for own, *totals in zip(graphs, *delivered, strict=True):
         own.deliver(cotangents.joined(totals))
     return cotangents.joined(results)
@@ -106,14 +118,15 @@ def _differentiable_gradients(
     for own in graphs:
         own.find_edges()
 
+    @eagerly
     @torch.no_grad()
     def listed(member: torch.Tensor) -> tuple[list[torch.Tensor | None], Solution]:
         """As CollocationCurvature lists them, and the solution that they are of."""
-        found = _gradients(launcher, first, member)
+        found, is_finite = _gradients(launcher, first, member)
         gradients = [*found.of_start, *launcher.side.source_gradients(found.of_f)]
         for own, flow in zip(graphs, found.flows, strict=True):
             gradients += flow if launcher.plan.check_stages else own.flow()
-        return gradients, found.solution
+        return gradients if is_finite else as_nan(gradients), found.solution
 
     def attached(member: torch.Tensor) -> Sequence[torch.Tensor | None]:
         known, share = member.detach().clone(), _tolerance(launcher, first)

@@ -11,13 +11,15 @@ import torch
 from .. import _switches
 from .._kernels.collocation import MOST_STAGES, Arrays, Panel, Points, Request, lagrange, nodes
 from .autograd_graphs import Call, Graphs, largest_entries, products, traced
-from .errors import SolverError, changed_function_error, moving_jump_error
+from .errors import HalfOverflowError, SolverError, changed_function_error, moving_jump_error
 from .gates import Gating
 from .late_binding import frozen
+from .not_finite import may_overflow
 from .piecewise import inputs_at
 from .plan import Control, Plan, or_wider
 from .problem import Times
 from .right_side import Block, Solution
+from .writes import undoing_writes
 
 # The most of its step that an output stands for. What the nodes miss is narrower than their gaps.
 _WIDEST_PROBE = 0.1
@@ -124,6 +126,11 @@ class CalledSide(Caller):
             self.values[:stages] = torch.stack(
                 products(graphs.sides[side][own], self.given[:stages])[0]
             )
+            self._refuse_overflow(self.values[:stages])
+
+    def _refuse_overflow(self, gradients: torch.Tensor | np.ndarray) -> None:
+        if may_overflow(self.plan) and not np.isfinite(np.asarray(gradients)).all():
+            raise HalfOverflowError("a derivative of f is not finite in float16", self.plan.t0)
 
     def calls_at(
         self,
@@ -207,9 +214,10 @@ class CalledSide(Caller):
     def as_in_forward_pass(self) -> Iterator[None]:
         """For calls of f during the backward pass. Raises if f has changed since."""
         offset, time, call = self._witness
-        with torch.enable_grad(), torch.autocast(*self._autocast):
+        with torch.enable_grad(), torch.autocast(*self._autocast), undoing_writes() as writes:
             assert call.leaf is not None
-            again, noise = self.value(offset, time, call.leaf), 100 * self.eps
+            with writes:
+                again, noise = self.value(offset, time, call.leaf), 100 * self.eps
             if (again - call.value).abs().max() > noise * call.value.abs().max():
                 raise changed_function_error("f", self.plan.t0)
             yield
@@ -264,6 +272,7 @@ class CalledSide(Caller):
         del self._solution
         assert solution.graphs
         flow, values, starts = solution.graphs.gradients()
+        self._refuse_overflow(values)
         return [Block(values, starts, self._errors, flow)]
 
     def source_gradients(self, blocks: list[Block]) -> list[torch.Tensor | None]:

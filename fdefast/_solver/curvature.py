@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from .._kernels.cotangents import Gradients, added
+from .._torch_internals import eagerly
 from .at_nodes import Nodes
 from .autograd_graphs import Graphs, largest_entry
 from .compiled import CompiledSide
 from .errors import SolverError
 from .launcher import Launcher
 from .linearised import Linearised, Parts
+from .not_finite import are_finite, as_nan
 from .plan import or_wider
 from .refinement import halved
 from .right_side import Solution
@@ -58,6 +60,7 @@ class CollocationCurvature:
     def of_sources(self, gradients: Gradients) -> Gradients:
         return of_sources(self._graphs, gradients)
 
+    @eagerly
     def product(self, directions: Gradients) -> Gradients:
         side = self._launcher.side
         if isinstance(side, CompiledSide) and len(side.jumps):
@@ -68,7 +71,11 @@ class CollocationCurvature:
                 "its time; or pass h, which holds the time still."
             )
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            return self._checked(directions)
+            if are_finite(self._cotangent, *directions):
+                return self._checked(directions)
+            zeros = [None if x is None else torch.zeros_like(x) for x in directions]
+            linearised = self._linearised(False, torch.zeros_like(self._cotangent))
+            return as_nan(self._product_of(linearised, zeros))
 
     def _checked(self, directions: Gradients) -> Gradients:
         launcher, plan = self._launcher, self._launcher.plan

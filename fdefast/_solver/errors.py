@@ -8,6 +8,10 @@ class SolverError(RuntimeError):
         self.time = time
 
 
+class HalfOverflowError(SolverError):
+    """A gradient inside f has left the range of float16, as under a high loss scale."""
+
+
 def moving_jump_error(time: float, cause: str, name: str = "f") -> SolverError:
     return SolverError(
         f"{name} jumps at t = {time:.6g}, and that time moves with {cause}, for which the gradient "
@@ -17,11 +21,9 @@ def moving_jump_error(time: float, cause: str, name: str = "f") -> SolverError:
     )
 
 
-def changed_function_error(
-    name: str, time: float, cause: str = "the gradient needs shorter steps than the values did"
-) -> SolverError:
+def changed_function_error(name: str, time: float) -> SolverError:
     return SolverError(
-        f"{cause}, so the backward pass called {name} again, but it has changed since the solve. "
+        f"the backward pass had to call {name} again, but it has changed since the solve. "
         "Call backward before you change what it uses.",
         time,
     )

@@ -4,6 +4,7 @@ In `for k in rates: loss += solve(lambda t, y: -k * y, ...).sum()`, every lambda
 by then. And graph networks set attributes such as `x0` before each solve.
 """
 
+import functools
 import types
 from typing import Any
 
@@ -11,18 +12,23 @@ import torch
 from torch import nn
 
 from .._recording.python_state import is_own_wrapper
-from .._torch_internals import shallow_copy_of_module
+from .._torch_internals import shallow_copy_of_module, uncompiled_function
 
 
 def frozen(f: Any, depth: int = 4) -> Any:
     """A copy of a function with its own closure and globals, or of a module with its own
-    attributes; anything else as it is. Tensors are shared."""
-    if isinstance(f, nn.Module):
-        return _module(f, {})
+    attributes; anything else as it is. Tensors share their memory."""
+    if isinstance(f, nn.Module | torch.Tensor):
+        return _member(f, {})
+    if type(f) is functools.partial:
+        keywords = {name: frozen(x, depth) for name, x in f.keywords.items()}
+        return functools.partial(*[frozen(x, depth) for x in (f.func, *f.args)], **keywords)
     if isinstance(f, types.MethodType) and isinstance(f.__self__, nn.Module):
-        return types.MethodType(f.__func__, _module(f.__self__, {}))
+        return types.MethodType(f.__func__, _member(f.__self__, {}))
     if not isinstance(f, types.FunctionType) or not depth:
         return f
+    if (original := uncompiled_function(f)) is not None:
+        return frozen(original, depth)
     home = f.__globals__
     used = {name: home[name] for name in _names(f.__code__) if name in home}
     # Helpers beside f may read the same variables.
@@ -39,12 +45,14 @@ def frozen(f: Any, depth: int = 4) -> Any:
     return copy
 
 
-def _module(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
-    if isinstance(module, torch.jit.ScriptModule):
-        return module
-    if id(module) not in copies:
-        copies[id(module)] = shallow_copy_of_module(module, lambda x: _module(x, copies))
-    return copies[id(module)]
+def _member(x: Any, copies: dict[int, nn.Module]) -> Any:
+    if type(x) in (torch.Tensor, nn.Parameter) and not (x.requires_grad or vars(x)):
+        return x.detach()  # which a later requires_grad_() does not reach
+    if not isinstance(x, nn.Module) or isinstance(x, torch.jit.ScriptModule):
+        return x
+    if id(x) not in copies:
+        copies[id(x)] = shallow_copy_of_module(x, lambda member: _member(member, copies))
+    return copies[id(x)]
 
 
 def _names(code: types.CodeType) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._arguments import cast, positive_number
-from .._torch_internals import outside_torch_compile
+from .._torch_internals import ignoring_torch_compile, outside_torch_compile
 from .adaptive import states_to_tolerance
 from .collocation import states_by_collocation
 from .fixed_step import STAGES, states_on_grid
@@ -106,10 +106,12 @@ def solve(
         states = states_at_times(problem, states, steps, kept)
     elif method in IMPLICIT_STAGES:
         steps = make_steps(problem, step, IMPLICIT_STAGES[method])
-        states = states_by_collocation(problem, order, steps, native, progress)
+        with ignoring_torch_compile:
+            states = states_by_collocation(problem, order, steps, native, progress)
     else:
         wanted = make_control(problem, **control, is_checked=method == "adaptive")
-        states = states_to_tolerance(problem, order, wanted, native, progress)
+        with ignoring_torch_compile:  # its code cannot be watched, nor differentiated repeatedly
+            states = states_to_tolerance(problem, order, wanted, native, progress)
     if problem.places is not None:
         states = at_places(states, problem.places)
     states = cast(states, problem.dtype)

@@ -11,15 +11,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
 
 from .._kernels import native
 from .._kernels.tracking import kept_in_memory
-from .._recording.kinds import Kind, kind_of, name_of
-from .._recording.trace import tensors_in
 from .._solver.autograd_graphs import Call, Edge, traced
+from .._solver.writes import Writes, bytes_of
 from .._torch_internals import version_of
 
 Tables = Mapping[Hashable, Tensor]  # a row for each evaluation
@@ -138,39 +136,17 @@ class Evaluations:
         return bool((sample - first).abs().max() <= eps**0.5 * scale)
 
 
-class _Watch(TorchFunctionMode):
-    """Finds the tensor behind each edge of a graph, and saves each storage before it is written."""
+class _Watch(Writes):
+    """Also finds the tensor behind each edge of a graph."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.inputs: dict[Edge, weakref.ref[Tensor]] = {}
-        self.written: weakref.WeakKeyDictionary[UntypedStorage, Tensor]
-        self.written = weakref.WeakKeyDictionary()
-        self.writes_parameter = False
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if (kind := kind_of(func)) is Kind.QUERY:
-            return func(*args, **kwargs)
-        tensors, name = tensors_in((*args, *kwargs.values())), name_of(func)
+    def note_inputs(self, tensors: list[Tensor]) -> None:
         for x in tensors:
             if not is_lazy(x) and (node := x.grad_fn) is not None:
                 self.inputs[node, x.output_nr] = weakref.ref(x)
-        if kind is Kind.IN_PLACE or (kind is Kind.IMPURE and name.endswith("_")):
-            self._save(tensors_in(args[:1]))
-        elif "batch_norm" in name or "instance_norm" in name:  # their running statistics
-            self._save([x for x in tensors if x.ndim == 1 and not x.requires_grad])
-        elif "out" in kwargs:
-            self._save(tensors_in([kwargs["out"]]))
-        return func(*args, **kwargs)
-
-    def _save(self, targets: list[Tensor]) -> None:
-        for x in targets:
-            self.writes_parameter |= isinstance(x, nn.Parameter)
-            is_buffer = not is_lazy(x) and x.grad_fn is None and x.layout is torch.strided
-            if is_buffer and (storage := x.untyped_storage()) not in self.written:
-                self.written[storage] = _bytes(storage).clone()
 
 
 def _exits(call: Call) -> list[Any]:
@@ -185,17 +161,12 @@ def _sample(value: Tensor) -> Tensor:
     return value.detach().flatten()[:: value.numel() // _SAMPLES | 1]
 
 
-def _bytes(storage: UntypedStorage) -> Tensor:
-    """Writing through this leaves the versions of the storage's tensors as they are."""
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
 def _exchange(holder: torch.Generator | UntypedStorage, contents: Tensor) -> Tensor:
     """Gives it these contents, and returns those that it had."""
     if isinstance(holder, torch.Generator):
         before = holder.get_state()
         holder.set_state(contents.clone())  # which reads a view from the start of its storage
     else:
-        before = _bytes(holder).clone()
-        _bytes(holder).copy_(contents)
+        before = bytes_of(holder).clone()
+        bytes_of(holder).copy_(contents)
     return before

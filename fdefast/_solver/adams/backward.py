@@ -1,7 +1,7 @@
 """Joins an explicit solve to autograd."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,11 +13,13 @@ from ..._kernels.cotangents import split
 from ..._kernels.second_order import refuse_changed_sources
 from ..._kernels.tracking import kept_in_memory
 from ..._switches import Traits
+from ..._torch_internals import eagerly
 from ..autograd_graphs import Call, Graphs, traced, uses_each
 from ..errors import changed_function_error
 from ..launcher import Wanted
 from ..plan import Plan
 from ..problem import Problem
+from ..writes import undoing_writes
 from .gradients import Refinement, checked_gradients
 from .handover import gradients_by_collocation
 from .ladder import Ladder
@@ -55,10 +57,11 @@ def attach_gradients(
                 return None
         return list(cotangents.joined(results))  # type: ignore[arg-type]
 
+    @eagerly
     def retreat(cotangent: Tensor, points: Sequence[Tensor], node: Node) -> Gradients:
         if torch.is_grad_enabled():
             refuse_changed_sources(node, sources)
-        with kept_in_memory(), witness.autocast() if witness else contextlib.nullcontext():
+        with kept_in_memory(), witness.as_in_solve() if witness else contextlib.nullcontext():
             if witness and isinstance(side, CalledSide):
                 witness.check()
             found = None if torch.is_grad_enabled() else explicitly(cotangent, points)
@@ -87,11 +90,17 @@ class _Witness:
     def __init__(self, plan: Plan, own: Problem, y: Tensor) -> None:
         self._plan, self._own, self._y = plan, own, y.clone()
         self._lowered = autocast_dtype(y.device)
-        with self.autocast(), kept_in_memory():
+        with self._autocast(), kept_in_memory():
             self.call, again = self._call(), self._call()
         self.graphs = Graphs([[self.call], [again]], [], None)
 
-    def autocast(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def as_in_solve(self) -> Iterator[None]:
+        """For the backward pass, which leaves what f writes to as it was."""
+        with self._autocast(), undoing_writes() as self._writes:
+            yield
+
+    def _autocast(self) -> contextlib.AbstractContextManager[object]:
         """As in the solve. Its cache would hand a call part of an earlier one's graph."""
         lowered, device = self._lowered, self._y.device
         if not lowered and not autocast_dtype(device):
@@ -110,7 +119,8 @@ class _Witness:
             return traced(value, y, True)
 
     def check(self) -> None:
-        again, value = self._call().value, self.call.value.detach()
+        with self._writes:
+            again, value = self._call().value, self.call.value.detach()
         noise = 100 * self._plan.eps * (value.abs().max() + self._y.abs().max() / self._plan.span)
         is_same = (again.detach() - value).abs().max() <= noise
         if not (is_same and uses_each(again, self.graphs.edges)):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import floors
+from ..not_finite import are_finite, may_overflow, stored_entries
 from ..plan import Plan
 from .ladder import Ladder, Level
 from .sides import Gradients, Side
@@ -28,7 +29,7 @@ def checked_gradients(
     refinement: Refinement, cotangent: Tensor, kept: Sequence[Tensor]
 ) -> Gradients | None:
     """None if no explicit solve gives them. `kept` are both solves' points, for a called f."""
-    _, side, ladder, (coarse, fine), _ = refinement
+    plan, side, ladder, (coarse, fine), _ = refinement
     first_method, (first_points, points) = coarse.method, kept or (None, None)
 
     def on_first(seeds: Tensor) -> Gradients | None:
@@ -36,8 +37,12 @@ def checked_gradients(
 
     check = on_first(cotangent)
     judge = _Judge(refinement, cotangent, check, on_first)
+    may_be_infinite = may_overflow(plan) or not are_finite(cotangent)
     while True:
         found, difference = side.gradients(fine.method, points, cotangent), math.inf
+        for gradients in (found, check) if may_be_infinite else ():
+            if gradients and not are_finite(*gradients):  # shorter steps would not help
+                return gradients
         if check and found:
             allowance = min(ladder.gradient_allowance(coarse, fine), 1.0)
             if (difference := judge.difference(found, check, allowance)) <= allowance:
@@ -98,14 +103,8 @@ def _differences(left: Gradients, right: Gradients, factor: float = 1) -> Gradie
 def _largest_entries(gradients: Gradients) -> np.ndarray:
     """With one wait for each device."""
     sizes = np.zeros(len(gradients))
-    tensors = {k: _entries(x) for k, x in enumerate(gradients) if x is not None}
+    tensors = {k: stored_entries(x) for k, x in enumerate(gradients) if x is not None}
     for device in {x.device for x in tensors.values()}:
         if own := {k: x for k, x in tensors.items() if x.device == device and x.numel()}:
             sizes[list(own)] = torch.stack([x.abs().max().double() for x in own.values()]).tolist()
     return sizes
-
-
-def _entries(gradient: Tensor) -> Tensor:
-    if gradient.layout is torch.strided:
-        return gradient
-    return (gradient.coalesce() if gradient.is_sparse else gradient).values()

@@ -1,0 +1,35 @@
+"""A backward pass that gets a cotangent which is not finite, or overflows, gives NaN.
+
+That is routine in float16, and tells a GradScaler to skip the step and lower its scale.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._kernels.cotangents import Gradients
+from .plan import Plan
+
+_HALF_EPS = torch.finfo(torch.float16).eps
+
+
+def may_overflow(plan: Plan) -> bool:
+    """Whether f computes in float16, which ends at 65504."""
+    return plan.eps == _HALF_EPS
+
+
+def are_finite(*tensors: Tensor | None) -> bool:
+    entries = [stored_entries(x) for x in tensors if x is not None]
+    # A sum is the quickest test, but may overflow by itself.
+    return all(math.isfinite(abs(x.sum().item())) or x.isfinite().all() for x in entries)
+
+
+def stored_entries(gradient: Tensor) -> Tensor:
+    if gradient.layout is torch.strided:
+        return gradient
+    return (gradient.coalesce() if gradient.is_sparse else gradient).values()
+
+
+def as_nan(gradients: Gradients) -> list[Tensor | None]:
+    return [None if x is None else x * math.nan for x in gradients]
