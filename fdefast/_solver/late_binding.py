@@ -22,7 +22,8 @@ def frozen(f: Any, depth: int = 4) -> Any:
         return _member(f, {})
     if type(f) is functools.partial:
         keywords = {name: frozen(x, depth) for name, x in f.keywords.items()}
-        return functools.partial(*[frozen(x, depth) for x in (f.func, *f.args)], **keywords)
+        arguments = [frozen(x, depth) for x in f.args]
+        return functools.partial(frozen(f.func, depth), *arguments, **keywords)
     if isinstance(f, types.MethodType) and isinstance(f.__self__, nn.Module):
         return types.MethodType(f.__func__, _member(f.__self__, {}))
     if not isinstance(f, types.FunctionType) or not depth:
