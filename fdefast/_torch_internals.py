@@ -174,10 +174,13 @@ def eagerly(function: Callable[P, R]) -> Callable[P, R]:
     """Neither it nor anything that it calls runs as torch.compile made it."""
 
     @outside_torch_compile  # inside, torch refuses a change of stance
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+    def ignoring(*args: P.args, **kwargs: P.kwargs) -> R:
         with ignoring_torch_compile:
             return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (ignoring if _is_compiler_loaded() else function)(*args, **kwargs)
 
     return call
 

@@ -16,7 +16,7 @@ from .autograd_graphs import Graphs
 from .curvature import CollocationCurvature, of_sources
 from .errors import HalfOverflowError
 from .launcher import Gradients, Launcher
-from .not_finite import are_finite, as_nan
+from .not_finite import as_nan, is_finite
 from .refinement import checked_gradients
 from .right_side import Solution
 
@@ -35,7 +35,8 @@ def attach_gradients(
     sources += launcher.side.sources(solution)
     # Autograd holds the arrays, so that it frees them after the backward pass.
     bare, names = dataclasses.replace(solution, arrays={}), list(solution.arrays)
-    retreat = functools.partial(_retreat, launcher, bare, names, graphs, sources)
+    step_back = _retreat_eagerly if graphs else _retreat  # without graphs, nothing is called
+    retreat = functools.partial(step_back, launcher, bare, names, graphs, sources)
     kept = list(solution.arrays.values())
     states = attach(states, kept, retreat, sources + through_graphs)
     if not states.requires_grad and launcher.plan.check_stages:  # so no backward pass would say it
@@ -59,15 +60,14 @@ def _gradients(
     launcher: Launcher, first: Solution, cotangent: torch.Tensor
 ) -> tuple[Gradients, bool]:
     """And whether they are finite. If not, they are zeros that only give the shapes."""
-    if are_finite(cotangent):
-        with contextlib.suppress(HalfOverflowError):
+    with contextlib.suppress(HalfOverflowError):
+        if is_finite(cotangent):
             if not launcher.plan.check_stages:
                 return launcher.gradients(first, cotangent, False), True
             return checked_gradients(launcher, first, cotangent, _tolerance(launcher, first)), True
     return launcher.gradients(first, torch.zeros_like(cotangent), False), False
 
 
-@eagerly
 def _retreat(
     launcher: Launcher,
     bare: Solution,
@@ -84,6 +84,9 @@ def _retreat(
     return source_gradients(launcher, first, graphs, sources, cotangent)
 
 
+_retreat_eagerly = eagerly(_retreat)
+
+
 def source_gradients(
     launcher: Launcher,
     first: Solution,
@@ -98,11 +101,11 @@ def source_gradients(
         return _differentiable_gradients(launcher, first, graphs, sources, cotangent)
     cotangents, results, delivered = split(cotangent), [], []
     for member in cotangents.members:
-        found, is_finite = _gradients(launcher, first, member)
+        found, are_finite = _gradients(launcher, first, member)
         seeds = [own.source_gradient() for own in graphs]
         gradients = [*found.of_start, *launcher.side.source_gradients(found.of_f), *seeds]
-        results.append(gradients if is_finite else as_nan(gradients))
-        delivered.append(found.flows if is_finite else list(map(as_nan, found.flows)))
+        results.append(gradients if are_finite else as_nan(gradients))
+        delivered.append(found.flows if are_finite else list(map(as_nan, found.flows)))
     for own, *totals in zip(graphs, *delivered, strict=True):
         own.deliver(cotangents.joined(totals))
     return cotangents.joined(results)
@@ -122,11 +125,11 @@ def _differentiable_gradients(
     @torch.no_grad()
     def listed(member: torch.Tensor) -> tuple[list[torch.Tensor | None], Solution]:
         """As CollocationCurvature lists them, and the solution that they are of."""
-        found, is_finite = _gradients(launcher, first, member)
+        found, are_finite = _gradients(launcher, first, member)
         gradients = [*found.of_start, *launcher.side.source_gradients(found.of_f)]
         for own, flow in zip(graphs, found.flows, strict=True):
             gradients += flow if launcher.plan.check_stages else own.flow()
-        return gradients if is_finite else as_nan(gradients), found.solution
+        return gradients if are_finite else as_nan(gradients), found.solution
 
     def attached(member: torch.Tensor) -> Sequence[torch.Tensor | None]:
         known, share = member.detach().clone(), _tolerance(launcher, first)

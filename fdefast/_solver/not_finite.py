@@ -20,9 +20,12 @@ def may_overflow(plan: Plan) -> bool:
 
 
 def are_finite(*tensors: Tensor | None) -> bool:
-    entries = [stored_entries(x) for x in tensors if x is not None]
-    # A sum is the quickest test, but may overflow by itself.
-    return all(math.isfinite(abs(x.sum().item())) or x.isfinite().all() for x in entries)
+    return all(is_finite(stored_entries(x)) for x in tensors if x is not None)
+
+
+def is_finite(dense: Tensor) -> bool:
+    """A sum is the quickest test, but may overflow by itself."""
+    return math.isfinite(abs(dense.sum().item())) or bool(dense.isfinite().all())
 
 
 def stored_entries(gradient: Tensor) -> Tensor:
