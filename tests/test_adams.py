@@ -239,10 +239,13 @@ def test_second_derivatives(native):
 
 
 @both_ways
-def test_a_number_that_rounds_to_zero_grows_back(native):
+@pytest.mark.parametrize(("rate", "rtol"), [(30, 1e-4), (6.5, 1e-2)])
+def test_a_number_that_dips_to_its_rounding_grows_back(native, rate, rtol):
     t = torch.linspace(0, 2 * math.pi, 9)
-    y = solve(lambda t, y: -30 * t.sin() * y, t, torch.ones(ROWS, 1), 1.0, native=native)
-    assert_contract([y], [torch.exp(30 * (t.double().cos() - 1))[None, :, None]])
+    y = solve(
+        lambda t, y: -rate * t.sin() * y, t, torch.ones(ROWS, 1), 1.0, rtol=rtol, native=native
+    )
+    assert_contract([y], [torch.exp(rate * (t.double().cos() - 1))[None, :, None]], rtol)
 
 
 def test_a_number_in_tiny_units_is_resolved_and_one_that_is_only_rounding_is_not(explicit):

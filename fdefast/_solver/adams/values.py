@@ -43,9 +43,10 @@ def checked_values(
         if check and solved:
             allowance = ladder.allowance(coarse, fine)
             jittered = fine.method._replace(jitter=JITTER * torch.finfo(solved.states.dtype).eps)
-            difference = _difference(
-                plan, traits, solved, check, allowance, partial(solve, jittered)
-            )
+            measured = _difference(plan, traits, solved, check, allowance, partial(solve, jittered))
+            if measured is None:
+                return None
+            difference = measured
             # Two solves may agree by chance, so the two before must have led up to it.
             error = max(difference / allowance, trend)
             if not close and error <= tuning.gradient_start:
@@ -77,8 +78,8 @@ def _difference(
     check: Solved,
     allowance: float,
     with_jitter: Callable[[], Solved | None],
-) -> float:
-    """The largest of any number, in its tolerances."""
+) -> float | None:
+    """The largest of any number, in its tolerances. None if rounding alone passes them."""
     allowed, margin = _allowed(plan, traits, solved.growth), plan.tuning.steps.noise_margin
     gap, rounding = _largest_gap(plan, solved, check), margin * plan.eps * solved.growth.peak.max()
     errors = gap / allowed
@@ -86,26 +87,21 @@ def _difference(
     difference, beyond_rounding = torch.stack([errors.max(), failing - rounding]).tolist()
     if not math.isfinite(difference + beyond_rounding):
         return math.inf
-    if beyond_rounding > 0 or (difference <= allowance and not _may_have_died_out(plan, solved)):
+    may_dip = abs(plan.problem.alpha.item() - 1) <= _NEAR_ONE
+    if beyond_rounding > 0 or (difference <= allowance and not may_dip):
         return difference
     # Other roundings show a number that is only the difference of far larger ones, which is allowed
-    # its noise. They also bring back one that has rounded to zero, if it should have grown again.
+    # its noise. They also show one that dips to its rounding and grows back.
     again = with_jitter()
     if again is None:
-        return math.inf
+        return None
     noise = _largest_gap(plan, solved, again)
     allowed += (margin * noise).clamp_(max=rounding)
-    return (torch.maximum(gap, noise) / allowed).max().nan_to_num(math.inf, math.inf).item()
+    # Shorter steps would not lessen that, but only give two solves more chances to agree.
+    return (gap / allowed).max().item() if (noise <= allowed).all() else None
 
 
 def _largest_gap(plan: Plan, one: Solved, other: Solved) -> Tensor:
     gaps = (one.states - other.states).abs_()
     gaps[:, plan.problem.times.shape[1] :] /= plan.tuning.adams.probe_share
     return gaps.amax(1)
-
-
-def _may_have_died_out(plan: Plan, solved: Solved) -> bool:
-    if abs(plan.problem.alpha.item() - 1) > _NEAR_ONE:
-        return False
-    rounding = plan.tuning.steps.noise_margin * plan.eps * solved.growth.peak
-    return bool((solved.states[:, plan.problem.times.shape[1] - 1].abs() < rounding).any())
