@@ -16,6 +16,7 @@ from .sides import Solved
 from .weights import Adams, Peaks
 
 _NEAR_ONE = 0.01  # only at an order this close to 1 can a number decay to its own rounding
+_NOISE_SHARE = 0.25  # of the tolerance, that one sample of the effect of rounding may take
 _FRONT_GROWTH = 8  # over the second half of the steps, of a number that a front is just reaching
 # Of the largest number: the least size of one that starts at zero in a network with kinks. A ReLU
 # that only just opens gives it the small difference of far larger terms, and their errors.
@@ -98,7 +99,7 @@ def _difference(
     noise = _largest_gap(plan, solved, again)
     allowed += (margin * noise).clamp_(max=rounding)
     # Shorter steps would not lessen that, but only give two solves more chances to agree.
-    return (gap / allowed).max().item() if (noise <= allowed).all() else None
+    return (gap / allowed).max().item() if (noise <= _NOISE_SHARE * allowed).all() else None
 
 
 def _largest_gap(plan: Plan, one: Solved, other: Solved) -> Tensor:
