@@ -15,6 +15,7 @@ from .ladder import Ladder, Level
 from .sides import Gradients, Side
 
 _OF_START, _OWN = 2, 4  # in Gradients: those of y0 and dy0, and all before those of f's tensors
+_ABOVE_NOISE = 10  # a difference of this many times the effect of other roundings is rounding too
 
 
 class Refinement(NamedTuple):
@@ -91,7 +92,7 @@ class _Judge:
             if self._first and (other := self._on_first(self._cotangent * factor)):
                 noise = _largest_entries(_differences(self._first, other, 1 / factor))
                 noise[:_OF_START] = 0  # collocation can resolve one that has only decayed
-                self._floor += self._tuning.steps.noise_margin * noise
+                self._floor += _ABOVE_NOISE * noise
         return worst()
 
 
