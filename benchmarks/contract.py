@@ -37,7 +37,7 @@ from .problems import (
 from .problems.operations import TORCH
 
 SEED, COUNT = 20270204, 2000  # never develop on this seed
-EXPLICIT_SEED = 20270504  # nor on this
+EXPLICIT_SEED = 20270604  # nor on this
 MOST_REFUSED = 0.02
 MAY_REFUSE = "right_or_refused"  # the family that the manual says may raise
 TIME_LIMIT = 20.0  # seconds of the processor's time for one problem

@@ -1,4 +1,4 @@
-// An order of elimination with little fill: nested dissection by level sets (George and Liu, 1978).
+// An order of elimination with little fill: nested dissection by level sets.
 //
 // The middle level of a breadth-first search cuts a graph in two. The parts are ordered first, in
 // the same way, and that separator last. On an n x n grid the factors get O(n^2 log n) entries.

@@ -50,8 +50,7 @@ struct Pattern {
   }
 };
 
-// Classes of columns that share no row, so that one difference of f gives all of their entries
-// (Curtis, Powell and Reid, 1974).
+// Classes of columns that share no row, so that one difference of f gives all of their entries.
 inline std::vector<Indices> colour(const Pattern& pattern, const Progress& progress) {
   std::vector<Indices> classes;
   Indices colours(pattern.size()), barred_for;

@@ -1,4 +1,4 @@
-// Multifrontal LU of a sparse matrix (Duff and Reid, 1983), for a pack of right-hand sides at once.
+// Multifrontal LU of a sparse matrix, for a pack of right-hand sides at once.
 //
 // It does not pivot, since it only preconditions. I - gamma J needs no pivoting where J dissipates.
 #pragma once

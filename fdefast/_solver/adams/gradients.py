@@ -39,6 +39,7 @@ def checked_gradients(
     check = on_first(cotangent)
     judge = _Judge(refinement, cotangent, check, on_first)
     may_be_infinite = may_overflow(plan) or not are_finite(cotangent)
+    trend = 0.0  # the error that the last two solves predict; it guards against agreement by chance
     while True:
         found, difference = side.gradients(fine.method, points, cotangent), math.inf
         for gradients in (found, check) if may_be_infinite else ():
@@ -46,10 +47,12 @@ def checked_gradients(
                 return gradients
         if check and found:
             allowance = min(ladder.gradient_allowance(coarse, fine), 1.0)
-            if (difference := judge.difference(found, check, allowance)) <= allowance:
+            difference = judge.difference(found, check, allowance)
+            if difference <= allowance and trend <= 1:
                 return found
         if (finer := ladder.after_gradients(coarse, fine, difference)) is None:
             return None
+        trend = ladder.gradient_trend(coarse, fine, difference, finer)
         coarse, check, fine = fine, found, finer
         if kept:
             if (solved := side.solve(fine.method, None)) is None:

@@ -74,10 +74,10 @@ class Ladder:
 
     def trend(self, coarse: Level, fine: Level, difference: float, finer: Level) -> float:
         """The error that `finer` should have, if two before it differ by so many tolerances."""
-        first, second, third = (
-            x.method.steps**-self._values.expected for x in (coarse, fine, finer)
-        )
-        return difference * third / (first - second)
+        return _trend(coarse, fine, finer, self._values.expected) * difference
+
+    def gradient_trend(self, coarse: Level, fine: Level, difference: float, finer: Level) -> float:
+        return _trend(coarse, fine, finer, self._gradients.least) * difference
 
     def after(self, coarse: Level, fine: Level, difference: float) -> Level | None:
         """The next level, for two that differ by so many tolerances. None if there is no hope."""
@@ -123,3 +123,8 @@ class Ladder:
             return None
         times = nodes.tobytes(), self._outputs.tobytes(), self._probes.tobytes()
         return Level(Adams(self.rule, self._alpha, self._plan.t0, *times), counts)
+
+
+def _trend(coarse: Level, fine: Level, finer: Level, order: float) -> float:
+    first, second, third = (x.method.steps**-order for x in (coarse, fine, finer))
+    return third / (first - second)
