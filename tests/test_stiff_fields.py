@@ -192,8 +192,8 @@ def test_signals_are_seen_within_a_step():
     def note(number, frame):
         if frame.f_code.co_name == "run" and "native" in frame.f_code.co_filename:
             seen.append(number)
-        if len(seen) == 3:
-            raise KeyboardInterrupt
+            if len(seen) == 3:  # only once, since the timer goes on while the solve unwinds
+                raise KeyboardInterrupt
 
     before = signal.signal(signal.SIGVTALRM, note)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
