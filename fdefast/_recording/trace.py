@@ -97,7 +97,7 @@ class Trace(TorchFunctionMode):
     def signature(self) -> Signature:
         """Ends the trace. Of the tensors in it, the caller may hold the result alone, once.
 
-        The signature lacks the values of the indices, until `stand_ins.with_indices` adds them.
+        The signature lacks the values of the indices, until `indices.with_indices` adds them.
 
         The result is no argument here, since how many references an argument has depends on the
         interpreter: a debugger, or a torch.compile that has failed, adds one.

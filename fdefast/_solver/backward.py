@@ -94,7 +94,7 @@ def source_gradients(
     sources: list[torch.Tensor | None],
     cotangent: torch.Tensor,
 ) -> Sequence[torch.Tensor | None]:
-    """Then come those of the graphs. Those of what a called function captures may go by hooks."""
+    """Those of the sources, then of the graphs. What a called f captures may go by hooks."""
     if launcher.plan.check_stages:
         _refuse_moving_jumps(launcher, first)
     if torch.is_grad_enabled():

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from .._kernels.scheme import Steps, first_weight
+from .._kernels.scheme import Steps
 from .._kernels.tableau import Convolution, Tableau
 from .growth import Growth
 
@@ -33,23 +33,27 @@ def _remembered(
 def _even_tableau(
     steps: Steps, alpha: torch.Tensor, kept: tuple[int, ...] | None, is_judged: bool
 ) -> Tableau:
-    weights = product_rules(steps, alpha.to("cpu", torch.float64))
+    weights = product_rules(steps, alpha.to("cpu", torch.float64), steps.h)
     points = None if kept is None else np.array(kept)
     return Tableau.of_convolution(steps, weights, points, is_judged * len(Growth._fields))
 
 
-def product_rules(steps: Steps, alpha: torch.Tensor) -> Convolution:
-    """The product rectangle rule and, with two stages, the product trapezoid rule after it."""
-    lag = torch.arange(steps.count + 1, dtype=alpha.dtype, device=alpha.device)
-    scale = first_weight(alpha, steps.h)
-    # (k + 1)^a - k^a, without a difference of nearly equal powers
-    boxes = torch.cat([lag[1:2], lag[1:] ** alpha * torch.expm1(alpha * torch.log1p(1 / lag[1:]))])
-    ones = lag.new_ones(steps.count, steps.stages)
-    if steps.stages == 1:
-        return Convolution(scale * boxes[None, :-1], ones, 0 * ones, lag[:1])
-    # (k + 1)^(a + 1) - k^(a + 1), over a + 1: the mean of t^a from k to k + 1
-    powers = torch.cat([lag[:1], lag[1:] ** alpha])
-    means = (powers + (lag + 1) * boxes) / (alpha + 1)
-    lags = torch.stack([boxes[:-1], means.diff()])
-    first = torch.stack([0 * lag[1:], powers[1:] - means[1:]], 1)
-    return Convolution(scale * lags, ones, scale * first, scale * means[0] * lag[:2])
+def product_rules(steps: Steps, alpha: torch.Tensor, h: torch.Tensor | float) -> Convolution:
+    """The product rectangle rule, and then the product trapezoid rule in each further stage."""
+    k, corrections = torch.arange(steps.count, dtype=torch.float64, device="cpu"), steps.stages - 1
+    scale = h**alpha / torch.lgamma(alpha + 1).exp()
+    newest, rises = scale / (alpha + 1), increments(alpha + 1, len(k) + 1)
+    first = newest * ((alpha + 1) * (k + 1) ** alpha - rises[1:])
+    rectangle, trapezoid = scale * increments(alpha, len(k)), newest * rises.diff()
+    return Convolution(
+        lags=torch.stack([rectangle, *[trapezoid] * corrections]),
+        start=k.new_ones(len(k), steps.stages),
+        first=torch.stack([torch.zeros_like(k), *[first] * corrections], 1),
+        newest=torch.stack([torch.zeros_like(newest), *[newest] * corrections]),
+    )
+
+
+def increments(power: torch.Tensor, count: int) -> torch.Tensor:
+    """(k + 1)^power - k^power for k below `count`, without cancellation. 0^power is always 0."""
+    k = torch.arange(1, count, dtype=torch.float64, device="cpu")
+    return torch.cat([k.new_ones(1), k**power * torch.expm1(power * torch.log1p(1 / k))])

@@ -18,6 +18,7 @@ from torch import Tensor
 from .._kernels.scheme import Steps
 from .._kernels.tableau import Convolution
 from .._kernels.tracking import is_tracked
+from .._solver.weights import increments, product_rules
 
 ADAMS = ("predictor", "corrector")
 METHODS = (*ADAMS, "l1", "gl", "trap", "glmulti")
@@ -82,21 +83,9 @@ def _series(method: Method, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _adams(method: Method, steps: Steps) -> Convolution:
-    """The rectangle rule, and then the trapezoid rule once for each correction."""
-    k, stages = torch.arange(steps.count, dtype=torch.float64, device="cpu"), steps.stages
-    beta, recent = method.orders[0], k < method.memory
-    scale = method.h**beta / torch.lgamma(beta + 1).exp()
-    rectangle = scale * _increments(beta, len(k)) * recent
-    newest, increments = scale / (beta + 1), _increments(beta + 1, len(k) + 1)
-    trapezoid = newest * increments.diff() * recent
-    first = newest * ((beta + 1) * (k + 1) ** beta - increments[1:]) * recent
-    corrections = stages - 1
-    return Convolution(
-        lags=torch.stack([rectangle, *[trapezoid] * corrections]),
-        start=k.new_ones(len(k), stages),
-        first=torch.stack([torch.zeros_like(k), *[first] * corrections], 1),
-        newest=torch.stack([torch.zeros_like(newest), *[newest] * corrections]),
-    )
+    whole = product_rules(steps, method.orders[0], method.h)
+    recent = torch.arange(steps.count, device="cpu") < method.memory
+    return whole._replace(lags=whole.lags * recent, first=whole.first * recent[:, None])
 
 
 def _grunwald_letnikov(method: Method, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,18 +102,12 @@ def _piecewise_linear(method: Method, k: Tensor) -> tuple[Tensor, Tensor]:
     They differ by y_0 t^-beta / Gamma(1 - beta).
     """
     beta = method.orders[0]
-    increments = _increments(1 - beta, len(k))
-    c, s = increments.diff(prepend=k.new_zeros(1)), -increments
+    rises = increments(1 - beta, len(k))
+    c, s = rises.diff(prepend=k.new_zeros(1)), -rises
     if method.name == "trap":
         s = s + (1 - beta) * (k + 1) ** -beta
     scale = method.h**beta * torch.lgamma(2 - beta).exp()
     return c / scale, s / scale
-
-
-def _increments(power: Tensor, count: int) -> Tensor:
-    """(k + 1)^power - k^power for k below `count`, without cancellation. 0^power is always 0."""
-    k = torch.arange(1, count, dtype=torch.float64, device="cpu")
-    return torch.cat([k.new_ones(1), k**power * torch.expm1(power * torch.log1p(1 / k))])
 
 
 def _product(a: Tensor, b: Tensor, count: int) -> Tensor:
